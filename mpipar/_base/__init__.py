@@ -1,0 +1,1 @@
+"""Errors, dtypes, digests and source locations."""

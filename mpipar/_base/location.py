@@ -1,0 +1,25 @@
+"""Finds the user's line, for errors, plans and logs."""
+
+import os
+import sys
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The bundled models and trainer are written as a user would write them, so their lines are the ones to show.
+_USER_LIKE = (_PACKAGE + "models", _PACKAGE + "train")
+_is_internal: dict[str, bool] = {}
+
+
+def user_line() -> str:
+    """`file:line` of the innermost caller outside mpipar."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        name = frame.f_code.co_filename
+        internal = _is_internal.get(name)
+        if internal is None:
+            ours = name.startswith(_PACKAGE) and not name.startswith(_USER_LIKE)
+            internal = _is_internal[name] = ours or name.endswith("contextlib.py")
+        if not internal:
+            return f"{name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "<unknown>:0"
