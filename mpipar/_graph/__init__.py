@@ -1,0 +1,1 @@
+"""Values, the primitives and reverse-mode differentiation."""

@@ -1,0 +1,118 @@
+"""Reverse-mode differentiation of the one-process program. No collective has a backward of its own."""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+from mpipar._graph.context import now, setting
+from mpipar._graph.contraction import sum_to
+from mpipar._graph.elementwise import add
+from mpipar._graph.primitive import move, reshard
+from mpipar._graph.replay import Recall
+from mpipar._graph.value import Value, ancestry, next_serial
+from mpipar._sharding.layout import Layout
+
+Cotangent = dict[Any, Value]
+"""Contributions to one value's cotangent, summed by layout, so that each pending sum is reduced only once."""
+
+
+def tape(outputs: Iterable[Value], stop: Collection[Value] = ()) -> list[Value]:
+    """The tracked values that lead to `outputs`, oldest first, looking no further than `stop`."""
+    tracked = [value for value in outputs if value.tracked]
+    return ancestry(tracked, lambda v: () if v.owner or v in stop else [x for x in v.inputs if x.tracked])
+
+
+def cotangents(seeds: Sequence[tuple[Value, Value]], wanted: dict[Value, Layout]) -> dict[Value, Value]:
+    """Propagate `seeds`, pairs of an output and its cotangent, back to the `wanted` values.
+
+    Each that they reach gets its cotangent fully reduced, under the layout that `wanted` gives for it.
+    """
+    needed = set(wanted)
+    users: Counter[Value] = Counter()
+    for value in tape((output for output, _ in seeds), wanted):
+        inputs = [x for x in value.inputs if x in needed] if value not in wanted and not value.owner else []
+        users.update(inputs)
+        if inputs:
+            needed.add(value)
+    found: dict[Value, Cotangent] = {}
+    for output, seed in seeds:
+        if output in needed:
+            _accumulate(found.setdefault(output, {}), seed)
+
+    ready = [_turn(value) for value in found if not users[value]]
+    heapq.heapify(ready)
+    recall = Recall()
+    with setting(stage=None, scope=now.scope, where=None):
+        outer = now.scope
+        while ready:
+            value = heapq.heappop(ready)[-1]
+            if value in wanted:
+                continue
+            if value in found:
+                now.where, now.scope = value.where, outer or value.scope
+                _step(value, found.pop(value), needed, found, recall)
+            recall.release(value)
+            for x in value.inputs:
+                users[x] -= 1
+                if x in needed and not users[x]:
+                    heapq.heappush(ready, _turn(x))
+
+    with setting(bucket=next_serial(), stage=None):  # every reshard first, so that none depends on another
+        moved = {x: [move(g, wanted[x], "gradient") for g in found[x].values()] for x in wanted if x in found}
+    with setting(stage=None):
+        return {x: reduce(add, parts) for x, parts in moved.items()}
+
+
+def _turn(value: Value) -> tuple[int, int, int, int, Value]:
+    """Latest first, but micro-batches in their own order, which is the one in which their gradients can be added."""
+    call, piece = value.scope[:2] if value.scope else (value.serial, 0)
+    return -call, piece, -value.serial, next_serial(), value
+
+
+def _step(value: Value, parts: Cotangent, needed: set[Value], found: dict[Value, Cotangent], recall: Recall) -> None:
+    """Hand the cotangent of `value` on to its inputs."""
+    assert value.op is not None and value.op.primitive.gradient is not None
+    primitive, params, scope = value.op.primitive, value.op.params, now.scope
+
+    def enter_phase(x: Value) -> None:
+        now.scope = scope and scope._replace(phase="weights" if x.is_weight else "backward")
+
+    enter_phase(value)
+    if primitive is reshard:
+        (x,) = value.inputs
+        for g in parts.values():
+            # The gradient of a gathered parameter is as large as all of it, so it is scattered at once.
+            gathered = value.transient and value.is_weight and value.op.communicates
+            _accumulate(found.setdefault(x, {}), move(g, x.type.layout.settled, "gradient") if gathered else g)
+        return
+    g: Any = parts if value.dtype.hasobject else _settle(value, parts)
+    arguments = [g, value if value.dtype.hasobject else recall(value), *map(recall, value.inputs)]
+    joint = value.op.primitive.gradient(*arguments, **params) if primitive.joint else None
+    for index, x in enumerate(value.inputs):
+        if x in needed:
+            enter_phase(x)
+            part = joint[index] if joint is not None else value.op.primitive.gradient(index, *arguments, **params)
+            if isinstance(part, dict):
+                found.setdefault(x, {}).update(part)
+            elif part is not None:
+                _accumulate(found.setdefault(x, {}), sum_to(part, x.shape))
+
+
+def _accumulate(parts: Cotangent, g: Value) -> None:
+    layout = g.type.layout
+    parts[layout] = add(parts[layout], g) if layout in parts else g
+
+
+def _settle(value: Value, parts: Cotangent) -> Value:
+    """The sum of the parts, in the layout of `value`. For a weight, sums that can stay pending do."""
+    layout = value.type.layout.settled
+    if value.is_weight and len(parts) == 1:
+        (g,) = parts.values()
+        held = g.type.layout
+        if layout.is_replicated and not held.cut_axes:
+            return g
+        if held.grid is layout.grid:
+            layout = layout.with_pending(tuple(axis for axis in held.pending if axis not in layout.cut_axes))
+    return reduce(add, [move(g, layout, "cotangent") for g in parts.values()])
