@@ -1,0 +1,1 @@
+"""From a traced graph to one rank's Plan: simplify, fuse, schedule, project, plan memory."""

@@ -1,0 +1,131 @@
+"""Places buffers: state is overwritten where it lies, and temporaries share one arena by their lifetimes."""
+
+from bisect import insort
+from collections import defaultdict
+
+from mpipar._compiler.fuse import is_final
+from mpipar._compiler.program import ARENA, Buffer, Call, Program, View
+
+ALIGNMENT = 64
+_COPIED_RESULT_BYTES = 1 << 14
+"""Smaller results are computed in the arena and copied out, which is quicker than binding a new array."""
+
+
+def plan_memory(program: Program) -> None:
+    """Give every buffer of `program` a slot and an offset."""
+    outside = program.inputs + [view for view, _ in program.constants]
+    outside += [
+        view
+        for index, view in enumerate(program.outputs)
+        if index not in program.donated and view.buffer.nbytes > _COPIED_RESULT_BYTES
+    ]
+    for slot, view in enumerate(outside, ARENA + 1):
+        view.buffer.slot = slot
+    program.slots = 1 + len(outside)
+    _donate(program)
+    _fill_arena(program)
+
+
+def _lifetimes(program: Program) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for index, call in enumerate(program.calls):
+        for buffer in call.buffers():
+            first.setdefault(buffer, index)
+            last[buffer] = index
+    return first, last
+
+
+def _can_overwrite(call: Call, old: Buffer, new: View) -> bool:
+    """Whether the call reads each element of `old` just before it writes the same element of `new`, and no more."""
+    if not call.overwrites or old.nbytes != new.buffer.nbytes:
+        return False
+    if call.kind == "dot" and any(view.buffer is old for view in call.inputs[:2]):
+        return False
+    node = next(node for node, view in zip(call.step.outputs, call.outputs) if view.buffer is new.buffer)
+    if call.step.domain is not None and (is_final(node) or node.shape != call.step.domain.shape):
+        return False
+    walk = new.dtype.itemsize, 0, new.broadcast_strides(len(new.shape))
+    reads = [view for view in call.inputs if view.buffer is old]
+    return all((view.dtype.itemsize, view.offset, view.broadcast_strides(len(new.shape))) == walk for view in reads)
+
+
+def _donate(program: Program) -> None:
+    """Write each new state straight over the old if that is dead by then; otherwise copy it there at the end."""
+    first, last = _lifetimes(program)
+    for output, index in program.donated.items():
+        old, new = program.inputs[index], program.outputs[output]
+        born, dead = first.get(new.buffer), last.get(old.buffer, -1)
+        if born is None or not new.size:
+            continue
+        if dead < born or (dead == born and _can_overwrite(program.calls[born], old.buffer, new)):
+            new.buffer.slot = old.buffer.slot
+        else:
+            program.calls.append(Call("copy", program.calls[born].step, [new], [old]))
+            program.outputs[output] = old
+
+
+def _fill_arena(program: Program) -> None:
+    first, last = _lifetimes(program)
+    for view in program.outputs:
+        last[view.buffer] = len(program.calls)
+    dying = defaultdict(list)
+    arena = _Arena()
+    for index, call in enumerate(program.calls):
+        for view in call.outputs if call.overwrites else ():
+            old = (
+                next((b for b in dying[index] if _can_overwrite(call, b, view)), None)
+                if view.buffer.slot is None
+                else None
+            )
+            if old is not None and first[old] < index:
+                dying[index].remove(old)
+                view.buffer.slot, view.buffer.offset = ARENA, old.offset
+                dying[last[view.buffer]].append(view.buffer)
+        for buffer in call.buffers():
+            if buffer.slot is None:
+                buffer.slot, buffer.offset = ARENA, arena.take(buffer.nbytes)
+                dying[last[buffer]].append(buffer)
+        for buffer in dying.pop(index, ()):
+            arena.give(buffer.offset, buffer.nbytes)
+    for view in program.outputs:
+        if view.buffer.slot is None:  # an empty block, which no call writes
+            view.buffer.slot = ARENA
+    program.arena_bytes = arena.size
+
+
+class _Arena:
+    """Best fit, with neighbouring gaps joined."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []
+
+    def take(self, nbytes: int) -> int:
+        nbytes = _aligned(nbytes)
+        if not nbytes:
+            return 0
+        fitting = [(stop - start, start, stop) for start, stop in self._gaps if stop - start >= nbytes]
+        if fitting:
+            _, start, stop = min(fitting)
+            self._gaps.remove((start, stop))
+            if start + nbytes < stop:
+                insort(self._gaps, (start + nbytes, stop))
+            return start
+        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
+        self.size = start + nbytes
+        return start
+
+    def give(self, start: int, nbytes: int) -> None:
+        stop = start + _aligned(nbytes)
+        if stop == start:
+            return
+        touching = [gap for gap in self._gaps if gap[1] == start or gap[0] == stop]
+        for gap in touching:
+            self._gaps.remove(gap)
+            start, stop = min(start, gap[0]), max(stop, gap[1])
+        insort(self._gaps, (start, stop))
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,102 @@
+"""One rank's program: calls on views of buffers."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from mpipar._compiler.schedule import Event
+from mpipar._compiler.steps import Step
+from mpipar._graph.movement import row_major
+from mpipar._sharding.layout import Shape, TensorType
+from mpipar._sharding.messages import Bucket
+
+ARENA = 0
+"""The slot of the memory that all temporaries share. Inputs, constants and large results each have a later one."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of memory: `offset` bytes into the array in `slot`."""
+
+    nbytes: int
+    slot: int | None = None
+    offset: int = 0
+
+
+class View(NamedTuple):
+    """An array in a buffer. The offset and strides count elements."""
+
+    buffer: Buffer
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie one after another, row-major."""
+        return all(n <= 1 or a == b for n, a, b in zip(self.shape, self.strides, row_major(self.shape)))
+
+    def broadcast_strides(self, ndim: int) -> Shape:
+        """The strides with which it is read in a loop of `ndim` dims."""
+        return (0,) * (ndim - len(self.shape)) + tuple(step * (n != 1) for n, step in zip(self.shape, self.strides))
+
+
+def new_view(shape: Shape, dtype: np.dtype, order: Shape | None = None) -> View:
+    """A view of a new buffer, whose dims lie in memory in `order`, outermost first."""
+    order = order or tuple(range(len(shape)))
+    steps = row_major(tuple(shape[dim] for dim in order))
+    strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+    return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, strides)
+
+
+@dataclass(eq=False)
+class Call:
+    """One thing that this rank does."""
+
+    kind: str
+    """`loop`, `dot` or `single` (any other primitive) run a step. The others are `copy`, `zero`, `start` and `wait`."""
+    step: Step
+    inputs: list[View]
+    outputs: list[View]
+    scratch: Buffer | None = None
+    bucket: Bucket | None = None
+    overwrites: bool = False
+    """Whether an output may take the memory of an input that is read through the same view."""
+
+    def buffers(self) -> list[Buffer]:
+        """All the memory that it uses."""
+        return [view.buffer for view in self.inputs + self.outputs] + ([self.scratch] if self.scratch else [])
+
+
+@dataclass(eq=False)
+class Program:
+    """What one rank does for one call of a compiled function."""
+
+    rank: int
+    world_size: int
+    events: list[Event]
+    """The one order, for all ranks."""
+    input_types: list[TensorType]
+    output_types: list[TensorType]
+    donated: dict[int, int]
+    """By output, the input whose memory it is written to."""
+    calls: list[Call] = field(default_factory=list)
+    inputs: list[View] = field(default_factory=list)
+    constants: list[tuple[View, np.ndarray]] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+    slots: int = 0
+    arena_bytes: int = 0
+
+    @property
+    def peak_bytes(self) -> int:
+        """The arena, the inputs and state, and the results."""
+        outside = {view.buffer.slot: view.buffer.nbytes for view in self.inputs + self.outputs if view.buffer.slot}
+        return self.arena_bytes + sum(outside.values()) + sum(view.buffer.nbytes for view, _ in self.constants)

@@ -1,0 +1,155 @@
+"""The list scheduler: one order of all steps, starts and waits, for all ranks.
+
+A rank's program is that order with other ranks' steps left out. Starts never block and every wait follows its
+start in the one order, so a plan cannot deadlock.
+"""
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from mpipar._compiler.priorities import Priority, priorities
+from mpipar._compiler.simplify import base
+from mpipar._compiler.steps import Step
+from mpipar._sharding.exchange import takes_part
+
+_BUCKET_BYTES = 1 << 21
+_IN_FLIGHT_BYTES = 1 << 25
+"""Gradients stay in memory until their reduction is awaited. Beyond this much, the oldest is awaited at once."""
+_SENDS_IN_FLIGHT = 2
+_AT_ONCE: Priority = (-1,)
+
+
+class Event(NamedTuple):
+    """`run` a step that computes; `start` or `wait` for one that communicates."""
+
+    action: str
+    step: Step
+
+
+def schedule(steps: Sequence[Step]) -> list[Event]:
+    """Order `steps`, which are in program order."""
+    steps = _bucketed(steps)
+    producer = {node: step for step in steps for node in step.outputs}
+    needs = {step: list(dict.fromkeys(producer[x] for x in map(base, step.inputs) if x in producer)) for step in steps}
+    return _with_waits(_prefetched(_ordered(steps, needs), needs), needs)
+
+
+def _bucketed(steps: Sequence[Step]) -> list[Step]:
+    """Merge independent reshards of one kind, in the order in which their inputs become ready."""
+    position = {node: index for index, step in enumerate(steps) for node in step.outputs}
+    similar = defaultdict(list)
+    for step in steps:
+        if step.legs and step.last.bucket:
+            source, target = step.legs[0].source, step.legs[0].target
+            key = step.last.bucket, step.legs[0].kind, source.dtype, source.layout.grid, target.layout.grid
+            similar[key, source.layout.real_pending].append(step)
+    gone = set()
+    for members in similar.values():
+        members.sort(key=lambda step: position.get(base(step.inputs[0]), -1))
+        bucket, size = members[0], _bytes(members[0])
+        for step in members[1:]:
+            if size >= _BUCKET_BYTES:
+                bucket, size = step, _bytes(step)
+                continue
+            size += _bytes(step)
+            gone.add(step)
+            bucket.nodes, bucket.inputs = bucket.nodes + step.nodes, bucket.inputs + step.inputs
+            bucket.outputs, bucket.legs = bucket.outputs + step.outputs, bucket.legs + step.legs
+    return [step for step in steps if step not in gone]
+
+
+def _bytes(step: Step) -> int:
+    return sum(max(leg.source.block_bytes, leg.target.block_bytes) for leg in step.legs)
+
+
+def _ordered(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> list[Step]:
+    """Always take the most urgent ready step. A step is as urgent as any that needs it."""
+    own = priorities(steps, needs)
+    users = defaultdict(list)
+    for step in steps:
+        for need in needs[step]:
+            users[need].append(step)
+    urgency = dict(own)
+    for step in reversed(_listed(steps, needs, users, own)):
+        urgency[step] = min([own[step], *(urgency[user] for user in users[step])])
+    # Collectives start as soon as they can, but a gathered parameter takes memory, so it waits to be needed.
+    keys = {s: (_AT_ONCE if s.legs and not s.last.transient else urgency[s]) + own[s] for s in steps}
+    return _listed(steps, needs, users, keys)
+
+
+def _listed(
+    steps: Sequence[Step],
+    needs: Mapping[Step, Sequence[Step]],
+    users: Mapping[Step, Sequence[Step]],
+    keys: Mapping[Step, Priority],
+) -> list[Step]:
+    missing = {step: len(needs[step]) for step in steps}
+    ready = sorted((keys[step], step) for step in steps if not missing[step])
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for user in users[order[-1]]:
+            missing[user] -= 1
+            if not missing[user]:
+                heapq.heappush(ready, (keys[user], user))
+    assert len(order) == len(steps), "fusion and buckets never make a cycle"
+    return order
+
+
+def _prefetched(order: list[Step], needs: Mapping[Step, Sequence[Step]]) -> list[Step]:
+    """Start each gather of a parameter one gather ahead, so that it travels while the last one is used."""
+    place: dict[Step, float] = {step: index for index, step in enumerate(order)}
+    previous: dict[object, float] = {}
+    for index, step in enumerate(order):
+        if step.legs and step.last.transient:
+            place[step] = max([previous.get(step.grid, index), *(place[need] for need in needs[step])]) + 0.25
+            previous[step.grid] = index
+            place[step] = min(place[step], index)
+    return sorted(order, key=place.__getitem__)
+
+
+def _with_waits(order: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> list[Event]:
+    """Wait for each collective as late as possible."""
+    events: list[Event] = []
+    flying: dict[Step, int] = {}
+
+    def wait(step: Step) -> None:
+        del flying[step]
+        events.append(Event("wait", step))
+
+    for step in order:
+        for need in needs[step]:
+            if need in flying:
+                wait(need)
+        if step.legs and step.last.why == "gradient":
+            earlier = deque(other for other in flying if flying[other] and other.grid is step.grid)
+            while earlier and sum(flying[other] for other in earlier) + _bytes(step) > _IN_FLIGHT_BYTES:
+                wait(earlier.popleft())
+        events.append(Event("start" if step.legs else "run", step))
+        if step.legs:
+            flying[step] = _bytes(step) if step.last.why == "gradient" else 0
+    return events + [Event("wait", step) for step in flying]
+
+
+def events_of(events: Sequence[Event], rank: int) -> list[Event]:
+    """The events in which `rank` has a part.
+
+    A rank that only sends does not stop for the receiver until a few more sends have started. Waiting later than
+    the one order says cannot cause a deadlock.
+    """
+    mine: list[Event] = []
+    sending: deque[Step] = deque()
+    for event in events:
+        step = event.step
+        if rank in step.grid.members:
+            mine.append(event)
+        elif step.legs and takes_part(step.legs[0], rank):
+            if event.action == "wait":
+                sending.append(step)
+                continue
+            mine.append(event)
+            while len(sending) >= _SENDS_IN_FLIGHT:
+                mine.append(Event("wait", sending.popleft()))
+    return mine + [Event("wait", step) for step in sending]
