@@ -1,0 +1,1 @@
+"""Generated C, its cache and the BLAS binding."""

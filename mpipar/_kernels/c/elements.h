@@ -1,0 +1,132 @@
+/* What generated loops call. Each function is free of branches, so that the compiler can vectorise its caller,
+   and keeps NaN and infinity. */
+
+INLINE float from_bits(u32 bits) { union { u32 bits; float value; } x = {bits}; return x.value; }
+INLINE u32 to_bits(float value) { union { float value; u32 bits; } x = {value}; return x.bits; }
+
+#define MAX(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+#define MIN(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
+#define SHIFT(a, b) ((u64)(b) < 8 * sizeof(a) ? (a) >> (b) : (a) < 0 ? -1 : 0)
+#define LIBM(name, x) _Generic((x), float: __builtin_##name##f(x), default: __builtin_##name(x))
+#define POW(x, y) _Generic((x), float: __builtin_powf(x, y), default: __builtin_pow(x, y))
+#define EXP(x) _Generic((x), float: exp_float(x), default: __builtin_exp(x))
+#define LOG(x) _Generic((x), float: log_float(x), default: __builtin_log(x))
+#define TANH(x) _Generic((x), float: tanh_float(x), default: __builtin_tanh(x))
+
+/* Splits x into k ln 2 + r with |r| <= ln 2 / 2, and returns e^r - 1 by its Taylor series. */
+INLINE float exp_remainder(float x, i32 *k) {
+    const float rounder = 0x1.8p23f;
+    float shifted = FMA(x, 0x1.715476p0f, rounder), whole = shifted - rounder;
+    float r = FMA(whole, -0x1.7f7d1cp-20f, FMA(whole, -0x1.62e4p-1f, x));
+    *k = (i32)(to_bits(shifted) - to_bits(rounder));
+    float series = FMA(FMA(FMA(FMA(FMA(1.f / 5040, r, 1.f / 720), r, 1.f / 120), r, 1.f / 24), r, 1.f / 6), r, .5f);
+    return FMA(series, r * r, r);
+}
+
+INLINE float power_of_two(i32 k) { return from_bits((u32)(k + 127) << 23); }
+
+/* Two scalings, so that results near the overflow and subnormal ones are right. Where the result is 0, as behind
+   a mask, it is chosen and not computed: an underflow takes some processors a hundred cycles. */
+INLINE float exp_float(float x) {
+    i32 k;
+    float bounded = x < -104.f ? 0.f : x > 89.f ? 89.f : x;
+    float near = exp_remainder(bounded, &k) + 1.f;
+    float result = near * power_of_two(k >> 1) * power_of_two(k - (k >> 1));
+    return x < -104.f ? 0.f : result;
+}
+
+/* (e^2x - 1) / (e^2x + 1), with the numerator formed without cancellation. */
+INLINE float tanh_float(float x) {
+    i32 k;
+    float size = __builtin_fabsf(x), bounded = size > 10.f ? 10.f : size;
+    float near = exp_remainder(bounded + bounded, &k), scale = power_of_two(k);
+    float less_one = FMA(near, scale, scale - 1.f);
+    return __builtin_copysignf(less_one / (less_one + 2.f), x);
+}
+
+/* With x = 2^k m and m near 1, ln m = 2 artanh((m - 1) / (m + 1)). */
+INLINE float log_float(float x) {
+    float scaled = x < 0x1p-126f ? x * 0x1p23f : x;
+    i32 k = (i32)(to_bits(scaled) - 0x3f3504f3u) >> 23;
+    float m = from_bits(to_bits(scaled) - ((u32)k << 23)), s = (m - 1.f) / (m + 1.f), z = s * s;
+    float series = FMA(FMA(FMA(2.f / 9, z, 2.f / 7), z, 2.f / 5), z, 2.f / 3);
+    float whole = (float)k - (x < 0x1p-126f ? 23.f : 0.f);
+    float result = FMA(whole, 0x1.62e4p-1f, FMA(whole, 0x1.7f7d1cp-20f, FMA(series * z, s, s + s)));
+    result = x == INF ? INF : result;
+    result = x == 0.f ? -INF : result;
+    return x >= 0.f ? result : NOT_A_NUMBER;
+}
+
+/* Half precision is stored as its bits and computed with as float. Narrowing rounds to nearest even. */
+INLINE float from_bfloat16(u16 bits) { return from_bits((u32)bits << 16); }
+
+INLINE u32 bfloat16_bits(float x) {
+    u32 bits = to_bits(x), rounded = bits + 0x7fffu + (bits >> 16 & 1);
+    return (x != x ? 0x7fc00000u : rounded) & 0xffff0000u;
+}
+
+INLINE u16 to_bfloat16(float x) { return bfloat16_bits(x) >> 16; }
+INLINE float round_bfloat16(float x) { return from_bits(bfloat16_bits(x)); }
+
+INLINE float from_float16(u16 half) {
+    u32 size = half & 0x7fffu, normal = (size << 13) + (size >= 0x7c00u ? 0x70000000u : 0x38000000u);
+    u32 subnormal = to_bits((float)(i32)size * 0x1p-24f);
+    return from_bits((size < 0x400u ? subnormal : normal) | (u32)(half & 0x8000u) << 16);
+}
+
+/* Adding a number 2^13 times as large makes the processor drop just the bits that float16 lacks. */
+INLINE float round_float16(float x) {
+    float size = __builtin_fabsf(x), binade = from_bits(to_bits(size) & 0x7f800000u);
+    float large = (binade < 0x1p-14f ? 0x1p-14f : binade) * 0x1p13f, rounded = size + large - large;
+    return __builtin_copysignf(size >= 65520.f ? INF : rounded, x);
+}
+
+INLINE u16 to_float16(float x) {
+    float size = __builtin_fabsf(round_float16(x));
+    u32 subnormal = to_bits(size + .5f) - to_bits(.5f), normal = (to_bits(size) - 0x38000000u) >> 13;
+    u32 bits = size < 0x1p-14f ? subnormal : normal;
+    bits = size == INF ? 0x7c00u : bits;
+    return (x != x ? 0x7e00u : bits) | (to_bits(x) >> 16 & 0x8000u);
+}
+
+#define MIX(r) left += right, right = (right << r | right >> (32 - r)) ^ left
+#define ODD(a, b, count) MIX(13), MIX(15), MIX(26), MIX(6), left += a, right += b + count
+#define EVEN(a, b, count) MIX(17), MIX(29), MIX(16), MIX(24), left += a, right += b + count
+
+INLINE u64 threefry(u64 key, u64 counter) {
+    u32 k0 = key, k1 = key >> 32, k2 = k0 ^ k1 ^ 0x1bd11bdau, left = (u32)counter + k0, right = (u32)(counter >> 32) + k1;
+    ODD(k1, k2, 1), EVEN(k2, k0, 2), ODD(k0, k1, 3), EVEN(k1, k2, 4), ODD(k2, k0, 5);
+    return (u64)right << 32 | left;
+}
+
+/* Reductions of one row. Their order is fixed, so replicas get the same bits. */
+#define PLUS(a, b) ((a) + (b))
+INLINE vector select(mask chosen, vector a, vector b) { return (vector)(((mask)a & chosen) | ((mask)b & ~chosen)); }
+INLINE vector vector_max(vector a, vector b) { return select((a > b) | (a != a), a, b); }
+INLINE vector vector_min(vector a, vector b) { return select((a < b) | (a != a), a, b); }
+
+#define ROW_REDUCTION(name, combine, combine_vectors, start)                                   \
+    INLINE float name(const float *x, i64 length) {                                            \
+        vector a = start - (vector){0}, b = a;                                                 \
+        i64 j = 0;                                                                             \
+        for (; j + 2 * LANES <= length; j += 2 * LANES)                                        \
+            a = combine_vectors(a, AT(x + j)), b = combine_vectors(b, AT(x + j + LANES));      \
+        if (j + LANES <= length) a = combine_vectors(a, AT(x + j)), j += LANES;                \
+        a = combine_vectors(a, b);                                                             \
+        UNROLL for (int width = LANES; width > 1; width /= 2)                                  \
+            a = combine_vectors(SHUFFLE(a, a, ZIP_LOW), SHUFFLE(a, a, ZIP_HIGH));              \
+        float total = a[0];                                                                    \
+        for (; j < length; j++) total = combine(total, x[j]);                                  \
+        return total;                                                                          \
+    }
+
+ROW_REDUCTION(short_row_sum, PLUS, PLUS, 0.f)
+ROW_REDUCTION(row_max, MAX, vector_max, -INF)
+ROW_REDUCTION(row_min, MIN, vector_min, INF)
+
+INLINE float row_sum(const float *x, i64 length) {
+    if (length <= 4096) return short_row_sum(x, length);
+    double total = 0;
+    for (i64 j = 0; j < length; j += 4096) total += short_row_sum(x + j, smaller(4096, length - j));
+    return total;
+}

@@ -1,0 +1,29 @@
+"""A kernel with its arguments, ready for the driver."""
+
+from typing import NamedTuple
+
+from mpipar._compiler.program import View
+
+_ELEMENTS_PER_THREAD = 1 << 15
+
+
+class Launch(NamedTuple):
+    """The kernel gets the scratch memory and then `views` as its arrays."""
+
+    body: str
+    """The C statements of a generated kernel, or the name of a fixed one. No name that a user chose is in it."""
+    views: list[View]
+    numbers: list[int]
+    parts: int = 1
+    combines: bool = False
+    scratch_bytes: int = 0
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether `body` has to be compiled."""
+        return not self.body.isidentifier()
+
+
+def shares(elements: int, threads: int) -> int:
+    """How many threads this much work is worth."""
+    return max(1, min(threads, elements // _ELEMENTS_PER_THREAD))

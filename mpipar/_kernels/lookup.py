@@ -1,0 +1,45 @@
+"""Writes the C for gather and scatter."""
+
+from mpipar._base import dtypes
+from mpipar._compiler.program import Call
+from mpipar._graph.indexing import gather, scatter
+from mpipar._kernels.ctext import stored_type
+from mpipar._kernels.launch import Launch, shares
+from mpipar._kernels.nest import Nest
+
+
+def lookup_launch(call: Call, rank: int, threads: int) -> Launch | None:
+    """None for any other primitive, and for the rare cases that are left to NumPy."""
+    op = call.step.last.op
+    assert op is not None
+    gathers = op.primitive is gather
+    if not gathers and (op.primitive is not scatter or op.params["kind"] != "sum" or op.type.dtype in dtypes.HALVES):
+        return None
+    (data, index), (result,), block, axis = call.inputs, call.outputs, op.block(rank), op.params["axis"]
+    table, picked = (data, result) if gathers else (result, data)
+    if not picked.size or block is None:
+        return None
+    ndim = len(picked.shape)
+    table_strides = tuple(0 if dim == axis else step for dim, step in enumerate(table.broadcast_strides(ndim)))
+    nest = Nest(picked.shape, [table_strides, index.broadcast_strides(ndim), picked.broadcast_strides(ndim)], False)
+    element, first = stored_type(op.type.dtype), (block.operand_starts[0] if gathers else block.start)[axis]
+    cell = f"table[row * stride + {nest.at(0)}]"
+    lines = [
+        "" if gathers else f"__builtin_memset(p[1], 0, {nest.number(table.buffer.nbytes)});",
+        f"const i64 first = {nest.number(first)}, stride = {nest.number(table.strides[axis])};",
+        f"const u64 rows = {nest.number(table.shape[axis])};",
+        *nest.open(shared=gathers),
+        f"{element} *restrict table = ({element} *)p[1] + {nest.start(0)};",
+        f"const i64 *index = (i64 *)p[2] + {nest.start(1)};",
+        f"{element} *restrict picked = ({element} *)p[3] + {nest.start(2)};",
+        "for (i64 j = 0; j < length; j++) {",
+        f"const i64 row = index[{nest.at(1)}] - first;",
+        f"picked[{nest.at(2)}] = (u64)row < rows ? {cell} : 0;"
+        if gathers
+        else f"if ((u64)row < rows) {cell} += picked[{nest.at(2)}];",
+        "}",
+        "}",
+    ]
+    return Launch(
+        "\n".join(lines), [table, index, picked], nest.numbers, shares(picked.size, threads) if gathers else 1
+    )

@@ -1,0 +1,72 @@
+"""Chooses who multiplies float32 matrices, and passes the strides on."""
+
+import math
+from functools import cache
+
+import threadpoolctl
+
+from mpipar._base import dtypes
+from mpipar._compiler.matrices import Extent, Matrices, as_matrices
+from mpipar._compiler.program import Call
+from mpipar._kernels import blas
+from mpipar._kernels.launch import Launch, shares
+from mpipar._kernels.library import fixed_number
+
+_SMALL = 1 << 21
+"""With fewer multiply-adds than this, a call into BLAS costs too much beside the work."""
+
+
+@cache
+def library_for_large_products(threads: int) -> blas.Blas | None:
+    """None for the built-in kernel. The choice is a rule and not a timing, so that every replica makes the same."""
+    if blas.is_intel() and blas.mkl():
+        threadpoolctl.threadpool_limits(threads)  # MKL has only now been loaded
+        return blas.mkl()
+    return None if fixed_number("vector_lanes") == 16 else blas.numpy_blas()
+
+
+def dot_launch(call: Call, threads: int) -> Launch | None:
+    """None for what is left to NumPy's matmul: other dtypes, empty sums and unusual strides."""
+    op, (result,) = call.step.last.op, call.outputs
+    assert op is not None
+    matrices = as_matrices(op, call.inputs, result)
+    if result.dtype != dtypes.float32 or matrices is None or not call.inputs[0].size:
+        return None
+    left, right = call.inputs[:2]
+    if not _has_contiguous_columns(matrices):
+        matrices, left, right = _transposed(matrices), right, left
+        if not _has_contiguous_columns(matrices):
+            return None
+    batch, rows, columns, inner = matrices
+    work = rows.size * columns.size * inner.size
+    library = library_for_large_products(threads) if work >= _SMALL and _suits_blas(matrices) else None
+    numbers = [library.address if library else 0, len(call.inputs) > 2, rows.size, columns.size, inner.size]
+    numbers += [rows.strides[0], inner.strides[0], inner.strides[1], columns.strides[1], *rows.strides[2:], len(batch)]
+    numbers += [number for extent in batch for number in (extent.size, *extent.strides)]
+    parts = 1 if library else shares(work * math.prod(extent.size for extent in batch) // 32, threads)
+    views = [left, right, result, call.inputs[-1]]
+    return Launch("gemm", views, numbers, parts, scratch_bytes=parts * fixed_number("gemm_scratch_bytes"))
+
+
+def _has_contiguous_columns(matrices: Matrices) -> bool:
+    if matrices.columns.size == 1:  # a matrix times a vector runs faster as a vector times a matrix
+        return matrices.rows.size == 1 or matrices.rows.strides[2:] != (1, 1)
+    return matrices.columns.strides[2:] == (1, 1)
+
+
+def _transposed(matrices: Matrices) -> Matrices:
+    """The same product with its operands swapped."""
+
+    def swap(extent: Extent) -> Extent:
+        return Extent(extent.size, (extent.strides[1], extent.strides[0], *extent.strides[2:]))
+
+    return Matrices(list(map(swap, matrices.batch)), swap(matrices.columns), swap(matrices.rows), swap(matrices.inner))
+
+
+def _suits_blas(matrices: Matrices) -> bool:
+    _, rows, columns, inner = matrices
+
+    def is_matrix(a: Extent, b: Extent, array: int) -> bool:
+        return any(x.strides[array] == 1 and y.strides[array] >= x.size > 1 for x, y in ((a, b), (b, a)))
+
+    return is_matrix(rows, inner, 0) and is_matrix(inner, columns, 1) and is_matrix(rows, columns, 2)

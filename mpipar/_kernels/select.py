@@ -1,0 +1,21 @@
+"""Which calls have a C kernel."""
+
+from mpipar._compiler.program import Call
+from mpipar._kernels.launch import Launch
+from mpipar._kernels.lookup import lookup_launch
+from mpipar._kernels.loops import copy_launch, loop_launch
+from mpipar._kernels.matmul import dot_launch
+
+
+def generated_launch(call: Call, rank: int, threads: int) -> Launch | None:
+    """The generated kernel for a call, if it has one. Needs no compiler."""
+    if call.kind == "loop":
+        return loop_launch(call, rank, threads)
+    if call.kind == "copy":
+        return copy_launch(call.inputs[0], call.outputs[0], threads)
+    return lookup_launch(call, rank, threads) if call.kind == "single" else None
+
+
+def launch_for(call: Call, rank: int, threads: int) -> Launch | None:
+    """The kernel for a call, or None if NumPy or the transport carries it out."""
+    return dot_launch(call, threads) if call.kind == "dot" else generated_launch(call, rank, threads)

@@ -1,0 +1,1 @@
+"""Plans and profiles as text and HTML."""

@@ -1,0 +1,110 @@
+"""The public face of a compiled program."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mpipar._compiler.compile import Compilation
+from mpipar._compiler.program import Call
+from mpipar._compiler.simulate import Simulation, Work, simulate
+from mpipar._kernels.library import function_source
+from mpipar._kernels.select import generated_launch
+from mpipar._sharding.collective import Collective, describe, summary
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One computation of a plan: a fused loop, a matrix product, a copy or another primitive."""
+
+    name: str
+    where: str
+    source: str | None = field(repr=False)
+    """The generated C, or None if a fixed kernel or NumPy does the work."""
+
+
+class Plan:
+    """What one rank does in one call of a jitted function. `str(plan)` lists it in order."""
+
+    def __init__(self, compilation: Compilation, rank: int) -> None:
+        self._compilation, self._program = compilation, compilation.program(rank)
+        self.rank, self.world_size = rank, compilation.world_size
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        """The collectives in which this rank has a part, in the order in which they start."""
+        steps = (call.step for call in self._program.calls if call.kind == "start")
+        return [describe(step.legs, self.rank, step.last.where, step.last.why) for step in steps]
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """What this rank computes, in order."""
+        kernels = []
+        for index, call in enumerate(call for call in self._program.calls if call.bucket is None):
+            launch = generated_launch(call, self.rank, 1)
+            kernels.append(
+                Kernel(_name(call), call.step.last.where, launch and function_source(launch.body, f"k{index}"))
+            )
+        return kernels
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that this rank's tensors take during the call: inputs, state, temporaries and results."""
+        return self._program.peak_bytes
+
+    def for_rank(self, rank: int) -> "Plan":
+        """The same call as another rank sees it."""
+        return Plan(self._compilation, rank)
+
+    def simulate(self, cost: Callable[[Work], float] | None = None) -> Simulation:
+        """Play the schedule out on all ranks, without MPI or data.
+
+        `cost` gives the time of a step from its `name`, `communicates`, `phase`, `micro_batch`, `flops` and default
+        `seconds`. The result has the `duration` and, in `ranks`, each rank's `spans`, `busy` time, `idle_share`,
+        `peak_bytes` and `activation_bytes`.
+        """
+        return simulate(self._compilation, cost or (lambda work: work.seconds))
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._headline()}>"
+
+    def __str__(self) -> str:
+        return "\n".join([f"Plan for {self._headline()}", *self._lines()])
+
+    def _headline(self) -> str:
+        kernels = sum(call.bucket is None for call in self._program.calls)
+        received = byte_size(sum(entry.bytes_received for entry in self.collectives))
+        return (
+            f"rank {self.rank} of {self.world_size}: {kernels} kernels, {len(self.collectives)} collectives "
+            f"({received} received), {byte_size(self.peak_bytes)} at the peak"
+        )
+
+    def _lines(self) -> Iterator[str]:
+        entries = iter(self.collectives)
+        started: dict[object, int] = {}
+        for number, call in enumerate(self._program.calls, 1):
+            step, scope = call.step, call.step.scope
+            if call.kind == "start":
+                started[step] = number
+                text = f"start {summary(step.legs)}, {byte_size(next(entries).bytes_received)} in: {step.last.why}"
+            elif call.kind == "wait":
+                text = f"wait  for {started[step]}"
+            elif call.kind in ("copy", "zero"):
+                text = f"{call.kind}  {list(call.outputs[0].shape)}"
+            else:
+                text = f"run   {_name(call)} -> {', '.join(str(node.type) for node in step.outputs)}"
+            piece = f"{scope.phase[0].upper()}{scope.piece}" if scope else ""
+            yield f"{number:5} {piece:4}{text}  # {os.path.basename(step.last.where)}"
+
+
+def _name(call: Call) -> str:
+    return call.kind if call.kind in ("copy", "zero") else call.step.name
+
+
+def byte_size(count: float) -> str:
+    """`1.5 MiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
