@@ -1,0 +1,1 @@
+"""Runs operators eagerly, and binds Plans to buffers, kernels and transfers."""

@@ -1,0 +1,49 @@
+"""Starts MPI when it is first needed, and shares a node's cores among its ranks."""
+
+import os
+from typing import Any
+
+import threadpoolctl
+
+from mpipar._base.errors import ArgumentError, CommunicationError
+from mpipar._comm.world import World
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class Session:
+    """The world, and the number of threads that each rank computes with."""
+
+    def __init__(self, comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ArgumentError(f"threads must be a whole number of at least 1, or None, not {threads!r}")
+        self.world = World(comm, timeout)
+        # The order of a threaded sum depends on the count, so replicas stay bit-identical only if all use the same.
+        self.threads = self.world.extremes([threads or _fair_share(self.world)], "init")[0][0]
+        threadpoolctl.threadpool_limits(self.threads)
+
+
+def _fair_share(world: World) -> int:
+    """What the environment asks for, else this rank's cores divided among the ranks that may run on them."""
+    asked = [int(value) for value in map(os.environ.get, _THREAD_VARIABLES) if value and value.isdecimal()]
+    mine = world.node_cores[world.node_rank]
+    return max(1, min(asked) if asked else len(mine) // sum(1 for cores in world.node_cores if cores & mine))
+
+
+_session: Session | None = None
+
+
+def start(comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:
+    """Start with these settings."""
+    global _session
+    if _session is not None:
+        raise CommunicationError("mpipar has already started; call mp.init() once, before any other mpipar call")
+    _session = Session(comm, timeout, threads)
+
+
+def session() -> Session:
+    """The running session, started with the defaults if there is none."""
+    if _session is None:
+        start()
+    assert _session is not None
+    return _session
