@@ -1,0 +1,1 @@
+"""Tensor, the public operators and the transformations: jit, grad, microbatch."""

@@ -1,0 +1,63 @@
+"""Turns NumPy arrays and Python numbers into values."""
+
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.digest import array_digest
+from mpipar._base.errors import DTypeError, ShapeError
+from mpipar._base.limits import MAX_DIMS
+from mpipar._graph.context import now
+from mpipar._graph.value import Value
+from mpipar._runtime.session import session
+from mpipar._sharding.layout import Layout, TensorType, replicated
+
+
+def as_array(data: Any, dtype: Any = None) -> np.ndarray:
+    """An array of `data`, not copied if it is one already. Python's floats become float32."""
+    if isinstance(data, np.ndarray | np.generic):
+        array = np.asarray(data)
+    else:
+        try:
+            array = np.asarray(data, None if dtype is None else dtypes.as_dtype(dtype))
+        except (ValueError, OverflowError) as error:
+            raise DTypeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
+        if array.dtype.kind in "OUS":
+            raise DTypeError(f"expected a tensor, an array or a number, not {type(data).__name__}")
+        if array.dtype == dtypes.float64 and dtype is None:
+            array = array.astype(dtypes.float32)
+    if array.ndim > MAX_DIMS:
+        raise ShapeError(f"a tensor may have {MAX_DIMS} dims, not {array.ndim}; merge some with reshape")
+    return array
+
+
+def holding(type: TensorType, block: np.ndarray, digest: int) -> Value:
+    """The value whose block on this rank is a copy of `block`. In a dry run it keeps no data."""
+    engine = now.engine
+    value = Value(type)
+    value.digest = hash((digest, type.digest))
+    if engine.records and engine.root is engine:
+        value.trace = engine
+    else:
+        value.data = np.array(block, type.dtype, order="C")
+    return value
+
+
+def from_whole(array: np.ndarray, layout: Layout | None = None, dtype: Any = None, check: bool = True) -> Value:
+    """The value of an array that every rank has. Only this rank's block is copied."""
+    engine = now.engine
+    layout = layout or replicated(engine.grid, array.ndim)
+    type = TensorType(array.shape, dtypes.as_dtype(array.dtype if dtype is None else dtype), layout)
+    digest = array_digest(array) if check and engine.grid.size > 1 and not engine.root.records else 0
+    if check and not engine.records:  # under jit, ranks compare the plan's fingerprint, which includes the digest
+        session().world.agree(
+            hash((digest, type.digest)),
+            f"the values or the layout of a {type} array",
+            "pass the same array on every rank (seed NumPy alike), or use src= or mp.from_local",
+        )
+    box = type.box(engine.rank)
+    coordinate = layout.grid.coordinate(engine.rank) or ()
+    if box is None or any(coordinate[axis] for axis in layout.pending):
+        return holding(type, np.zeros(type.local_shape(engine.rank), type.dtype), digest)
+    return holding(type, array[box.slices], digest)

@@ -1,0 +1,99 @@
+"""Cuts a batch into pieces. The scheduler orders their work; here it is only labelled."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce, wraps
+from typing import Any
+
+import numpy as np
+
+from mpipar._base.errors import ArgumentError, ShapeError
+from mpipar._compiler.priorities import SCHEDULES
+from mpipar._graph.context import Scope, now, setting
+from mpipar._graph.movement import along, slice_
+from mpipar._graph.primitive import move
+from mpipar._graph.value import next_serial
+from mpipar._tensor.operands import as_tensor
+from mpipar._tensor.ops.indexing import take
+from mpipar._tensor.ops.shapes import concatenate
+from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._tensor.trees import flatten, unflatten
+
+
+def microbatch(
+    fn: Callable[..., Any], n: int, *, combine: str, schedule: str = "interleave", split: str = "contiguous"
+) -> Callable[..., Any]:
+    """`fn`, called on `n` pieces of its positional tensors, which are cut along dim 0. Keywords are passed whole.
+
+    Args:
+        fn: A function or Module.
+        n: The number of pieces. They differ by one row at most.
+        combine: How the results, or each member of a tuple of them, become one: `"sum"`, `"mean"` (weighted by
+            rows) or `"concat"`.
+        schedule: The order of the pieces' forward and backward passes under `jit`: `"sequential"`, `"interleave"`,
+            `"gpipe"`, `"1f1b"` or `"zero_bubble"`. It never changes the numbers.
+        split: `"contiguous"` runs of rows, or `"strided"`: piece i has rows i, i + n, ..., which moves nothing
+            between data-parallel ranks whose blocks are multiples of `n` rows.
+    """
+    options = {"combine": ("sum", "mean", "concat"), "schedule": tuple(SCHEDULES), "split": ("contiguous", "strided")}
+    for (name, allowed), given in zip(options.items(), (combine, schedule, split)):
+        if given not in allowed:
+            raise ArgumentError(f"there is no {name} {given!r}; use one of {', '.join(map(repr, allowed))}")
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise ArgumentError(f"the number of micro-batches must be a whole number of at least 1, not {n!r}")
+
+    @wraps(fn, updated=())
+    def in_pieces(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = flatten(args, leaves)
+        batches = {i: as_tensor(x) for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray)}
+        _check(list(batches.values()), n)
+        call, results = next_serial(), []
+        for piece in range(n):
+            with setting(scope=now.scope or Scope(call, piece, n, schedule)):
+                cut = [_piece(batches[i], piece, n, split) if i in batches else x for i, x in enumerate(leaves)]
+                results.append([])
+                shape = flatten(fn(*unflatten(structure, cut), **kwargs), results[-1])
+        rows = [_rows(len(next(iter(batches.values()))), piece, n, split) for piece in range(n)]
+        return unflatten(shape, [_combined(members, rows, combine) for members in zip(*results, strict=True)])
+
+    return in_pieces
+
+
+def _check(batches: Sequence[Tensor], n: int) -> None:
+    if not batches:
+        raise ArgumentError("microbatch found no positional tensor to cut; keywords are passed whole")
+    for batch in batches:
+        if not batch.ndim:
+            raise ShapeError("a scalar cannot be cut into micro-batches; pass it as a keyword")
+        if len(batch) < n:
+            raise ShapeError(f"cannot cut {len(batch)} rows into {n} micro-batches; use at most {len(batch)}")
+
+
+def _rows(total: int, piece: int, n: int, split: str) -> range:
+    if split == "strided":
+        return range(piece, total, n)
+    start, stop = (index * (total // n) + min(index, total % n) for index in (piece, piece + 1))
+    return range(start, stop)
+
+
+def _piece(batch: Tensor, piece: int, n: int, split: str) -> Tensor:
+    value = read(batch)
+    part = slice_(value, ranges=along(value.shape, 0, _rows(len(batch), piece, n, split)))
+    return wrap(move(part, value.type.layout.settled, "a micro-batch keeps the batch's layout"))
+
+
+def _combined(members: Sequence[Any], rows: Sequence[range], combine: str) -> Any:
+    if members[0] is None:
+        return None
+    total = sum(map(len, rows))
+    if combine == "mean":
+        members = [member * (len(taken) / total) for member, taken in zip(members, rows)]
+    if combine != "concat":
+        return reduce(lambda a, b: a + b, members)
+    joined = concatenate(members)
+    if rows[0].step > 1:
+        if [len(member) for member in members] != list(map(len, rows)):
+            raise ShapeError("strided results can be concatenated only if each has a row for each row of its piece")
+        joined = take(joined, np.argsort(np.concatenate(rows)), 0)
+    layout = read(as_tensor(members[0])).type.layout.settled
+    return wrap(move(read(joined), layout, "concatenated micro-batches keep their layout"))

@@ -1,0 +1,98 @@
+"""What operators do with their arguments: conversion, promotion, and checks of axes and shapes."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.errors import ShapeError
+from mpipar._base.limits import MAX_DIMS
+from mpipar._graph.elementwise import cast
+from mpipar._graph.primitive import constant
+from mpipar._graph.value import Value
+from mpipar._tensor.host import as_array, from_whole
+from mpipar._tensor.tensor import Tensor, read, wrap
+
+Operand = Any
+"""A Tensor, a NumPy array, a number or nested lists of numbers."""
+Axis = int | Iterable[int] | None
+
+
+def is_scalar(x: Operand) -> bool:
+    """Whether `x` is a Python or NumPy number."""
+    return isinstance(x, int | float | np.generic) or (isinstance(x, np.ndarray) and not x.ndim)
+
+
+def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
+    """An operand's value, converted to `dtype` if one is given."""
+    if isinstance(x, Tensor):
+        return converted(read(x), dtype)
+    if is_scalar(x):
+        return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
+    return from_whole(as_array(x, dtype), dtype=dtype)
+
+
+def as_tensor(x: Operand) -> Tensor:
+    """An operand as a plain Tensor, whatever a subclass has overridden."""
+    return x if type(x) is Tensor else wrap(as_value(x))
+
+
+def converted(value: Value, dtype: np.dtype | None) -> Value:
+    """`value` in `dtype`."""
+    return value if dtype is None or value.type.dtype == dtype else cast(value, dtype=dtype)
+
+
+def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
+    """The operands in their common dtype, which is a float if `floating`. Scalars never widen a float tensor."""
+    values = [read(x) if isinstance(x, Tensor) else None if is_scalar(x) else as_value(x) for x in operands]
+    first = values[0]
+    if first is not None and all([v is not None and v.type.dtype is first.type.dtype for v in values]):
+        if not floating or first.type.dtype in dtypes.FLOATS:
+            return values  # type: ignore[return-value]
+    present = {value.dtype for value in values if value is not None}
+    if present.isdisjoint(dtypes.FLOATS):
+        present |= {_scalar_dtype(x, present) for x, value in zip(operands, values) if value is None}
+    dtype = dtypes.promote([*present, dtypes.float32] if floating and present.isdisjoint(dtypes.FLOATS) else present)
+    return [constant(x, dtype) if value is None else converted(value, dtype) for x, value in zip(operands, values)]
+
+
+def _scalar_dtype(number: Any, others: set[np.dtype]) -> np.dtype:
+    """What a scalar adds to integer operands. A Python int takes their dtype if it fits."""
+    dtype = as_array(number).dtype
+    if dtype in dtypes.FLOATS:
+        return dtypes.float32 if others else dtype
+    if type(number) is int and others - {dtypes.bool_}:
+        common = dtypes.promote(others)
+        if common in dtypes.FLOATS or np.iinfo(common).min <= number <= np.iinfo(common).max:
+            return common
+    return dtypes.as_dtype(dtype)
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    """An axis counted from the front."""
+    if not isinstance(axis, Integral) or not -ndim <= int(axis) < ndim:
+        cure = f"use one from {-ndim} to {ndim - 1}" if ndim else "a scalar has none"
+        raise ShapeError(f"axis {axis!r} is out of range for a tensor of {ndim} dims; {cure}")
+    return int(axis) % ndim
+
+
+def as_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """Distinct axes, in the order given. None is all of them."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(as_axis(a, ndim) for a in (axis if isinstance(axis, Iterable) else [axis]))
+    if len(set(axes)) != len(axes):
+        raise ShapeError(f"axes {axis} name a dim twice")
+    return axes
+
+
+def as_shape(shape: Any, least: int = 0) -> tuple[int, ...]:
+    """A tuple of sizes."""
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    if not all(isinstance(size, Integral) and int(size) >= least for size in sizes):
+        raise ShapeError(f"a shape is made of whole numbers of at least {least}, not {shape!r}")
+    if len(sizes) > MAX_DIMS:
+        raise ShapeError(f"a tensor may have {MAX_DIMS} dims, not {len(sizes)}; merge some of them")
+    return tuple(map(int, sizes))

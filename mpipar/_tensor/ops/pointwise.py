@@ -1,0 +1,157 @@
+"""Element-wise operators, with NumPy's names and broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.dtypes import FLOATS, SUPPORTED
+from mpipar._base.errors import DTypeError
+from mpipar._graph import elementwise as e
+from mpipar._graph.primitive import Primitive, apply
+from mpipar._tensor.operands import Operand, as_tensor, as_value, converted, is_scalar, promoted
+from mpipar._tensor.operator import Operator, operator
+from mpipar._tensor.tensor import Tensor, wrap
+
+_NUMBERS = SUPPORTED - {dtypes.bool_}
+_BITS = SUPPORTED - FLOATS
+DTypes = frozenset[np.dtype]
+
+
+def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
+    """If only floats are `allowed`, other operands become float32."""
+    values = promoted(*operands, floating=allowed is FLOATS)
+    if values[0].type.dtype not in allowed:
+        raise DTypeError(f"{primitive.name} does not take {values[0].dtype}; convert the operands with .astype")
+    return wrap(apply(primitive, values))
+
+
+def _declare(function: Callable[..., Tensor], name: str, doc: str) -> Operator[..., Tensor]:
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return operator(function)
+
+
+def _unary(primitive: Primitive, doc: str, allowed: DTypes = FLOATS, name: str = "") -> Operator[..., Tensor]:
+    return _declare(lambda x: _apply(primitive, allowed, x), name or primitive.name, doc)
+
+
+def _binary(primitive: Primitive, doc: str, allowed: DTypes = SUPPORTED) -> Operator[..., Tensor]:
+    return _declare(lambda x, y: _apply(primitive, allowed, x, y), primitive.name, doc)
+
+
+add = _binary(e.add, "`x + y`.")
+subtract = _binary(e.subtract, "`x - y`.", _NUMBERS)
+multiply = _binary(e.multiply, "`x * y`.")
+divide = _binary(e.divide, "`x / y`, as floats.", FLOATS)
+floor_divide = _binary(e.floor_divide, "`x // y`.", _NUMBERS)
+remainder = _binary(e.remainder, "`x % y`, with the sign of `y`.", _NUMBERS)
+maximum = _binary(e.maximum, "The larger of `x` and `y`; NaN if either is. A tie shares the gradient.")
+minimum = _binary(e.minimum, "The smaller of `x` and `y`; NaN if either is. A tie shares the gradient.")
+equal = _binary(e.equal, "`x == y`.")
+less = _binary(e.less, "`x < y`.")
+less_equal = _binary(e.less_equal, "`x <= y`.")
+bitwise_and = _binary(e.bitwise_and, "`x & y`.", _BITS)
+bitwise_or = _binary(e.bitwise_or, "`x | y`.", _BITS)
+bitwise_xor = _binary(e.bitwise_xor, "`x ^ y`.", _BITS)
+
+negative = _unary(e.negative, "`-x`.", _NUMBERS)
+sign = _unary(e.sign, "-1, 0 or 1.", _NUMBERS)
+exp = _unary(e.exp, "e to the power of `x`.")
+expm1 = _unary(e.expm1, "`exp(x) - 1`, exact for small `x`.")
+log = _unary(e.log, "The natural logarithm.")
+log1p = _unary(e.log1p, "`log(1 + x)`, exact for small `x`.")
+sqrt = _unary(e.sqrt, "The square root.")
+tanh = _unary(e.tanh, "The hyperbolic tangent.")
+sigmoid = _unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
+sin = _unary(e.sin, "The sine.")
+cos = _unary(e.cos, "The cosine.")
+erf = _unary(e.erf, "The error function.")
+
+
+@operator
+def astype(x: Operand, dtype: Any) -> Tensor:
+    """`x` converted to `dtype`."""
+    return wrap(as_value(x, dtypes.as_dtype(dtype)))
+
+
+@operator
+def power(x: Operand, y: Operand) -> Tensor:
+    """`x ** y`."""
+    base, exponent = promoted(x, y)
+    if base.dtype in FLOATS and is_scalar(y) and y in (1, 2, 3, 0.5, -1):  # these vectorise, and pow does not
+        if y in (0.5, -1):
+            return wrap(e.sqrt(base) if y == 0.5 else e.divide(1, base))
+        return wrap(base if y == 1 else e.multiply(base, base if y == 2 else e.multiply(base, base)))
+    if base.dtype not in FLOATS and (base.dtype == dtypes.bool_ or (is_scalar(y) and y < 0)):
+        raise DTypeError(f"{base.dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
+    return wrap(e.power(base, exponent))
+
+
+@operator
+def square(x: Operand) -> Tensor:
+    """`x * x`."""
+    x = as_tensor(x)
+    return x * x
+
+
+@operator
+def rsqrt(x: Operand) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+@operator
+def absolute(x: Operand) -> Tensor:
+    """`abs(x)`."""
+    value = as_value(x)
+    if value.dtype.kind == "i":
+        return wrap(e.maximum(value, e.negative(value)))
+    return wrap(e.absolute(value) if value.dtype in FLOATS else value)
+
+
+@operator
+def floor(x: Operand) -> Tensor:
+    """The largest whole number that is not above `x`."""
+    value = as_value(x)
+    return wrap(e.floor(value) if value.dtype in FLOATS else value)
+
+
+@operator
+def not_equal(x: Operand, y: Operand) -> Tensor:
+    """`x != y`."""
+    return invert(equal(x, y))
+
+
+@operator
+def greater(x: Operand, y: Operand) -> Tensor:
+    """`x > y`."""
+    return less(y, x)
+
+
+@operator
+def greater_equal(x: Operand, y: Operand) -> Tensor:
+    """`x >= y`."""
+    return less_equal(y, x)
+
+
+@operator
+def invert(x: Operand) -> Tensor:
+    """`~x`."""
+    x = as_tensor(x)
+    return bitwise_xor(x, 0 if x.dtype in FLOATS else ~np.zeros((), x.dtype))
+
+
+@operator
+def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
+    """`x` where `condition` holds, else `y`."""
+    return wrap(apply(e.where, [converted(as_value(condition), dtypes.bool_), *promoted(x, y)]))
+
+
+@operator
+def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
+    """`x` held within the bounds, either of which may be None. At a bound, the gradient goes to `x`."""
+    x = as_tensor(x)
+    if min is not None:
+        x = where((x >= min) | (x != x), x, min)
+    return x if max is None else where((x <= max) | (x != x), x, max)

@@ -1,0 +1,95 @@
+"""Writing to tensors: the only things that change are a tensor's value and its gradient."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpipar._base.errors import DTypeError, GradientError, ShapeError
+from mpipar._graph.context import now, setting
+from mpipar._graph.custom import detached
+from mpipar._graph.movement import broadcast
+from mpipar._graph.primitive import move
+from mpipar._graph.value import Value, next_serial
+from mpipar._sharding.layout import Layout, TensorType
+from mpipar._sharding.zero import split_over
+from mpipar._tensor.operands import Operand, as_value
+from mpipar._tensor.tensor import METHODS, Tensor, put_off, read
+
+
+def assign(variable: Tensor, value: Operand) -> Tensor:
+    """Write `value` to `variable`, which keeps its shape, dtype and layout, and return `variable`.
+
+    Writes happen in program order, under `jit` too. Earlier results and arrays handed out do not change, and no
+    gradient flows through the write.
+    """
+    assign_all([variable], [value], "assign")
+    return variable
+
+
+def assign_all(variables: Sequence[Tensor], values: Sequence[Operand], why: str) -> None:
+    """Several writes, whose reshards may travel together."""
+    for variable in variables:
+        if not isinstance(variable, Tensor):
+            raise DTypeError(f"only a Tensor can be assigned to, not {type(variable).__name__}")
+        if variable._value.tracked and variable._value.owner is None:
+            raise GradientError("assigning to a computed tensor would cut its gradient; assign to a leaf, or .detach()")
+        now.engine.assigning(variable)
+    with setting(taping=False, stage=None):
+        shaped = [_shaped(value, variable._value.type) for variable, value in zip(variables, values)]
+        with setting(bucket=next_serial()):
+            moved = [move(value, variable._value.type.layout, why) for variable, value in zip(variables, shaped)]
+    for variable, value in zip(variables, moved):
+        replace(variable, detached(value))
+        if variable._grad_of is not None:
+            variable._grad_of.grad = variable
+
+
+def _shaped(operand: Operand, type: TensorType) -> Value:
+    value = as_value(operand, type.dtype)
+    if value.shape == type.shape:
+        return value
+    try:
+        np.broadcast_to(np.broadcast_to(0, value.shape), type.shape)
+    except ValueError:
+        raise ShapeError(f"cannot write a value of shape {value.shape} to a tensor of shape {type.shape}") from None
+    return broadcast(value, shape=type.shape, hint=type.layout)
+
+
+def replace(variable: Tensor, value: Value) -> None:
+    """Make `value`, which nothing else refers to yet, the tensor's own: a leaf if its last one was."""
+    old = variable._value
+    value.tracked, value.owner, value.is_weight = old.tracked, old.owner, old.is_weight
+    variable._value = value
+
+
+def relayout(variable: Tensor, layout: Layout) -> None:
+    """Change a tensor's layout in place. One that has not been made yet stays so."""
+    old = variable._value
+    if old.type.layout is layout:
+        return
+    if old.make is not None and not now.engine.records:
+        replace(variable, put_off(old.type.laid_out(layout), old.make))
+    else:
+        with setting(taping=False):
+            replace(variable, detached(move(read(variable), layout, "a new layout")))
+    if variable._grad is not None:
+        variable.grad = variable.grad
+
+
+def gradient_layout(leaf: Tensor) -> Layout:
+    """The leaf's own layout or, if its optimizer splits the update, that of the optimizer's state."""
+    return split_over(leaf._value.type, leaf._shard_over)
+
+
+def set_grad(leaf: Tensor, gradient: Operand) -> None:
+    """Replace a gradient, or drop it with None."""
+    now.engine.touch(leaf, "_grad")
+    if gradient is None:
+        leaf._grad = None
+        return
+    with setting(taping=False, stage=None):
+        leaf._grad = detached(move(_shaped(gradient, leaf._value.type), gradient_layout(leaf), "gradient"))
+    leaf._grad.is_weight = False
+
+
+METHODS["set_grad"] = set_grad

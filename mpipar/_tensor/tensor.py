@@ -1,0 +1,286 @@
+"""The Tensor: a user's handle on a value, with its gradient."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
+from mpipar._base.location import user_line
+from mpipar._graph.context import now, setting
+from mpipar._graph.custom import detached
+from mpipar._graph.primitive import move
+from mpipar._graph.value import Value
+from mpipar._sharding.grid import WORLD_AXIS, Grid
+from mpipar._sharding.layout import replicated
+from mpipar._sharding.placements import Placement, spell
+from mpipar._tensor.mesh import ProcessMesh, mesh_of
+from mpipar._tensor.operator import OPERATORS
+
+METHODS: dict[str, Callable[..., Any]] = {}
+"""What methods call that is built on Tensor and is no operator."""
+
+
+def _method(name: str) -> Callable[..., "Tensor"]:
+    def method(self: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
+        return OPERATORS[name](self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`mp.{name}` of this tensor."
+    return method
+
+
+def _binary(name: str) -> tuple[Callable[["Tensor", Any], "Tensor"], Callable[["Tensor", Any], "Tensor"]]:
+    return (
+        lambda self, other: OPERATORS[name]._function(self, other),
+        lambda self, other: OPERATORS[name]._function(other, self),
+    )
+
+
+class Tensor:
+    """A global array of which each rank stores only its block. Make one with `mp.tensor` or `mp.shard_tensor`."""
+
+    _value: Value
+    _grad: Value | None = None
+    _shard_over: str | None = None
+    """The mesh axis over which its optimizer splits the update, and so the gradient."""
+    _grad_of: "Tensor | None" = None
+    __array_ufunc__ = None
+
+    def __init__(self, value: Any, dtype: Any = None, requires_grad: bool = False) -> None:
+        self._value = detached(read(METHODS["tensor"](value, dtype)))
+        self.requires_grad = requires_grad
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The global shape."""
+        return self._value.type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The element type."""
+        return self._value.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return self._value.type.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements on all ranks together."""
+        return self._value.type.size
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        """The ranks that hold it."""
+        return mesh_of(spell(self._value.type.layout)[0])
+
+    @property
+    def placements(self) -> list[Placement]:
+        """How it lies along each axis of `mesh`."""
+        return spell(self._value.type.layout)[1]
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """The shape of this rank's block, which is empty outside the mesh."""
+        return self._value.type.local_shape(now.engine.rank)
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """Where this rank's block lies in the global tensor."""
+        box = self._value.type.box(now.engine.rank)
+        return (slice(0, 0),) * self.ndim if box is None else box.slices
+
+    @property
+    def local(self) -> np.ndarray:
+        """This rank's block, read-only. Of a pending sum, this rank's addend."""
+        view = _data(read(self), ".local").view()
+        view.flags.writeable = False
+        return view
+
+    def numpy(self, dst: int | None = None) -> Any:
+        """The global value as a new array: on every rank, or on rank `dst` with None on the others."""
+        value, engine = read(self), now.engine
+        held = _data(value, ".numpy()")
+        if dst is not None and dst not in engine.grid.members:
+            raise ArgumentError(f"dst must be a rank from 0 to {engine.grid.size - 1}, not {dst!r}")
+        if value.type.layout.is_whole and value.type.layout.grid.size == engine.grid.size:
+            return held.copy() if dst in (None, engine.rank) else None
+        grid = engine.grid if dst is None else Grid((dst,), (1,), (WORLD_AXIS,))
+        with setting(taping=False):
+            whole = _data(move(value, replicated(grid, value.type.ndim), "numpy() or item()"), ".numpy()")
+        if dst not in (None, engine.rank):
+            return None
+        return whole.copy() if whole is held or whole is value.settled else whole
+
+    def item(self) -> Any:
+        """The only element, as a Python number, on every rank."""
+        value = self._value
+        if value.type.size != 1:
+            raise ShapeError(f"only a tensor of one element is a number, not {value.type}; reduce it, or use .numpy()")
+        layout, engine = value.type.layout, now.engine
+        if value.data is not None and not engine.records and layout.is_whole and layout.grid.size == engine.grid.size:
+            return value.data.item()
+        return Tensor.numpy(self).item()
+
+    def tolist(self) -> Any:
+        """The global value as nested lists."""
+        return Tensor.numpy(self).tolist()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `backward` gives it a gradient or passes one through it."""
+        return self._value.tracked
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        old = self._value
+        if wanted == old.tracked:
+            return
+        if old.tracked and old.owner is None:
+            raise GradientError("only a leaf's requires_grad can be changed; use .detach() on a computed tensor")
+        if wanted and old.dtype not in dtypes.FLOATS:
+            raise DTypeError(f"only floats have gradients, not {old.dtype}; convert with .astype(mp.float32)")
+        if old.make is None:
+            self._value = detached(read(self))
+        else:
+            self._value = put_off(old.type, old.make)
+        self._value.tracked, self._value.is_weight = bool(wanted), bool(wanted) or old.is_weight
+        self._value.owner = weakref.ref(self) if wanted else None
+
+    @property
+    def grad(self) -> "Tensor | None":
+        """The sum of the gradients of all `backward` calls since it was last set to None."""
+        now.engine.touch(self, "_grad")
+        if self._grad is None:
+            return None
+        gradient = wrap(self._grad)
+        gradient._grad_of = self
+        return gradient
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        METHODS["set_grad"](self, gradient)
+
+    def backward(self, cotangent: Any = None) -> None:
+        """Add this tensor's gradients to the `.grad` of the leaves. Unless it is a scalar, it needs a `cotangent`."""
+        METHODS["backward"](self, cotangent)
+
+    def detach(self) -> "Tensor":
+        """The same values, through which no gradient flows."""
+        return wrap(detached(read(self)))
+
+    def __repr__(self) -> str:
+        value = self._value
+        layout = value.type.layout
+        place = "" if layout.grid.names == (WORLD_AXIS,) else f" on {layout.grid}"
+        tracked = ", requires_grad=True" if value.tracked else ""
+        if value.data is None or not layout.is_whole or value.data.shape != value.shape:
+            return f"Tensor({value.type}{place}{tracked})"
+        values = np.array2string(value.data.astype(dtypes.computing(value.dtype)), separator=", ", prefix="Tensor(")
+        return f"Tensor({values}, {value.type}{place}{tracked})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(Tensor.numpy(self), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("a scalar tensor has no length and cannot be iterated")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[index] for index in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise DTypeError("tensors are not changed in place; use y = x.at[index].set(value), or mp.assign(x, y)")
+
+    @property
+    def T(self) -> "Tensor":
+        """The tensor with its dims reversed."""
+        return OPERATORS["transpose"](self)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """`mp.reshape`, with the shape as a tuple or as separate sizes."""
+        return OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        """`mp.transpose`, with the axes as a tuple or one by one."""
+        return OPERATORS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    __hash__ = object.__hash__
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("subtract")
+    __mul__, __rmul__ = _binary("multiply")
+    __truediv__, __rtruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__ = _binary("remainder")
+    __pow__, __rpow__ = _binary("power")
+    __matmul__, __rmatmul__ = _binary("matmul")
+    __and__, __rand__ = _binary("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor")
+    __lt__, __gt__ = _binary("less")
+    __le__, __ge__ = _binary("less_equal")
+    __eq__ = _method("equal")  # type: ignore[assignment]
+    __ne__ = _method("not_equal")  # type: ignore[assignment]
+    __neg__ = _method("negative")
+    __abs__ = _method("absolute")
+    __invert__ = _method("invert")
+    __getitem__ = _method("getitem")
+    astype = _method("astype")
+    swapaxes = _method("swapaxes")
+    squeeze = _method("squeeze")
+    take = _method("take")
+    clip = _method("clip")
+    sum = _method("sum")
+    mean = _method("mean")
+    var = _method("var")
+    max = _method("max")
+    min = _method("min")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+
+
+def wrap(value: Value) -> Tensor:
+    """A Tensor for a value."""
+    tensor = object.__new__(Tensor)
+    tensor._value = value
+    return tensor
+
+
+def read(tensor: Tensor) -> Value:
+    """A tensor's value, for use as an operand. This is how a trace learns which state a function reaches."""
+    value, engine = tensor._value, now.engine
+    if value.trace is engine or (value.data is not None and not engine.records):
+        return value
+    return engine.adopt(tensor)
+
+
+def put_off(type: Any, make: Callable[..., Value]) -> Value:
+    """A value that `make(type)` computes when it is first read, so that it can be laid out before it exists."""
+    value = Value(type)
+    value.make = make
+    return value
+
+
+def _data(value: Value, use: str) -> np.ndarray:
+    if value.data is None:
+        raise TraceError(
+            f"{value.type} has no data under jit or dry_run, but {user_line()} needs it, for {use}, .item(), or "
+            "control flow such as `if`; use mp.where, or return the tensor and look at it outside"
+        )
+    return value.data
