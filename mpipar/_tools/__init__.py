@@ -1,0 +1,1 @@
+"""The command line, and helpers for tests and debugging."""

@@ -1,0 +1,147 @@
+"""GPT-2's architecture."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mpipar import nn, random
+from mpipar._base.errors import ArgumentError, ShapeError, ShardingError
+from mpipar._sharding.placements import Placements, Shard
+from mpipar._tensor.gradients import no_grad
+from mpipar._tensor.jit import jit
+from mpipar._tensor.mesh import ProcessMesh
+from mpipar._tensor.operands import Operand, as_tensor
+from mpipar._tensor.ops.activations import gelu
+from mpipar._tensor.ops.attention import attention
+from mpipar._tensor.tensor import Tensor
+from mpipar.nn._parallelize import parallelize
+
+_STD = 0.02
+_COLUMNS, _ROWS = ("query", "key", "value", "up"), ("output", "down")
+
+
+class Embed(nn.Module):
+    """Tokens and their positions, as vectors."""
+
+    def __init__(self, vocab_size: int, context: int, width: int, dropout: float) -> None:
+        self.tokens = nn.Embedding(vocab_size, width, std=_STD)
+        self.positions = nn.Embedding(context, width, std=_STD)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, sequence] to [batch, sequence, width]."""
+        return self.dropout(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]])
+
+
+class Block(nn.Module):
+    """Causal self-attention and a feed-forward net, each after a norm and added to its input."""
+
+    def __init__(self, width: int, heads: int, layers: int, dropout: float) -> None:
+        residual = _STD / math.sqrt(2 * layers)
+        self.attention_norm = nn.LayerNorm(width)
+        self.query, self.key, self.value = (nn.Linear(width, width, std=_STD) for _ in range(3))
+        self.output = nn.Linear(width, width, std=residual)
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width, std=_STD)
+        self.down = nn.Linear(4 * width, width, std=residual)
+        self.dropout = nn.Dropout(dropout)
+        self.heads = heads
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[batch, sequence, width] to the same."""
+        h, by_head = self.attention_norm(x), (*x.shape[:2], self.heads, x.shape[2] // self.heads)
+        q, k, v = (layer(h).reshape(by_head).swapaxes(1, 2) for layer in (self.query, self.key, self.value))
+        mixed = attention(q, k, v, causal=True, dropout=self.dropout.p if self.training else 0)
+        x = x + self.dropout(self.output(mixed.swapaxes(1, 2).reshape(x.shape)))
+        return x + self.dropout(self.down(gelu(self.up(self.feed_forward_norm(x)))))
+
+
+class Head(nn.Module):
+    """Vectors as scores for each token, through the embedding's own table."""
+
+    def __init__(self, table: nn.Parameter) -> None:
+        self.norm = nn.LayerNorm(table.shape[1])
+        self.weight = table
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[batch, sequence, width] to [batch, sequence, vocabulary]."""
+        return self.norm(x) @ self.weight.T
+
+
+class GPT(nn.Module):
+    """GPT-2: `model(tokens)` gives the logits of the next token at each position.
+
+    Args:
+        vocab_size: The number of different tokens.
+        context: The longest sequence.
+        width: The size of a token's vector.
+        layers: The number of blocks.
+        heads: Attention heads in a block.
+        dropout: The probability of dropout, in train mode.
+        mesh: Lay the model out on it: matrices over its `tp` axis, and blocks over its `pp` axis, if it has them.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int = 256,
+        context: int = 64,
+        width: int = 128,
+        layers: int = 2,
+        heads: int = 4,
+        dropout: float = 0.0,
+        mesh: ProcessMesh | None = None,
+    ) -> None:
+        if min(vocab_size, context, width, layers, heads) < 1 or width % heads:
+            raise ArgumentError(f"sizes must be at least 1, and heads ({heads}) must divide the width ({width})")
+        if not 0 <= dropout < 1:
+            raise ArgumentError(f"dropout must be at least 0 and below 1, not {dropout}")
+        self.vocab_size, self.context, self.width, self.heads = vocab_size, context, width, heads
+        self.embed = Embed(vocab_size, context, width, dropout)
+        self.blocks = [Block(width, heads, layers, dropout) for _ in range(layers)]
+        self.head = Head(self.embed.tokens.weight)
+        if mesh is not None:
+            self._lay_out(mesh)
+
+    def _lay_out(self, mesh: ProcessMesh) -> None:
+        """Megatron's cuts: two all-reduces a block in each direction, and a vocabulary-parallel table."""
+        count = mesh.size("pp") if "pp" in mesh.dim_names else 1
+        if count > len(self.blocks):
+            raise ShardingError(f"{count} pipeline stages need at least {count} layers, not {len(self.blocks)}")
+        stages = [mesh.select(pp=stage) for stage in range(count)] if count > 1 else [mesh]
+
+        def cuts(dims: dict[str, int]) -> dict[str, Placements]:
+            return {path: {"tp": Shard(dim)} for path, dim in dims.items() if "tp" in mesh.dim_names}
+
+        matrices = {f"{name}.weight": 1 for name in _COLUMNS} | {f"{name}.weight": 0 for name in _ROWS}
+        for index, block in enumerate(self.blocks):
+            plan = cuts(matrices | {f"{name}.bias": 0 for name in _COLUMNS})
+            parallelize(block, stages[index * count // len(self.blocks)], plan)
+        parallelize(self.head, stages[-1], cuts({"weight": 0}))
+        parallelize(self.embed, stages[0], cuts({"tokens.weight": 0}))
+
+    def forward(self, tokens: Operand) -> Tensor:
+        """Logits [batch, sequence, vocabulary] for tokens [batch, sequence]."""
+        tokens = as_tensor(tokens)
+        if tokens.ndim != 2 or tokens.shape[1] > self.context:
+            raise ShapeError(f"GPT takes tokens of shape [batch, at most {self.context}], not {list(tokens.shape)}")
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+    def generate(self, prompt: Any, max_new_tokens: int, temperature: float = 1.0) -> np.ndarray:
+        """`prompt`, a sequence of tokens, continued."""
+        tokens = list(prompt)
+
+        @jit
+        def choose(window: Tensor, last: Tensor) -> Tensor:
+            return random.categorical(self(window)[0].take(last, 0) / temperature)
+
+        with no_grad():
+            for _ in range(max_new_tokens):
+                recent = tokens[-self.context :]
+                window = np.zeros((1, self.context), np.int64)
+                window[0, : len(recent)] = recent
+                tokens.append(choose(window, np.array(len(recent) - 1)).item())
+        return np.array(tokens)

@@ -1,0 +1,110 @@
+"""The standard layers. Their defaults are PyTorch's."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from mpipar._base.dtypes import float32
+from mpipar._tensor.microbatch import microbatch
+from mpipar._tensor.operands import Operand
+from mpipar._tensor.ops.activations import dropout
+from mpipar._tensor.ops.indexing import checked, take
+from mpipar._tensor.ops.norms import layer_norm
+from mpipar._tensor.ops.products import matmul
+from mpipar._tensor.tensor import Tensor
+from mpipar.nn import _initial
+from mpipar.nn._module import Module, Parameter
+
+
+class Linear(Module):
+    """`x @ weight + bias`, with `weight` of shape [in, out].
+
+    Both start uniform within `1 / sqrt(in_features)`; with `std`, the weight starts normal and the bias at 0.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, *, std: float | None = None, dtype: Any = float32
+    ) -> None:
+        shape, bound = (in_features, out_features), 1 / math.sqrt(max(in_features, 1))
+        if std is None:
+            weight, shift = _initial.uniform(shape, bound, dtype), _initial.uniform(out_features, bound, dtype)
+        else:
+            weight, shift = _initial.normal(shape, std, dtype), _initial.constant(out_features, 0, dtype)
+        self.weight = Parameter(weight)
+        self.bias = Parameter(shift) if bias else None
+
+    def forward(self, x: Operand) -> Tensor:
+        """Apply the layer to the last dim of `x`."""
+        product = matmul(x, self.weight)
+        return product if self.bias is None else product + self.bias
+
+
+class Embedding(Module):
+    """A table `weight` of shape [num_embeddings, embedding_dim], which starts normal with `std`."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, *, std: float = 1.0, dtype: Any = float32) -> None:
+        self.weight = Parameter(_initial.normal((num_embeddings, embedding_dim), std, dtype))
+
+    def forward(self, indices: Operand) -> Tensor:
+        """The rows at `indices`. A negative one is an error."""
+        return take(self.weight, checked(indices, len(self.weight), wraps=False), 0)
+
+
+class LayerNorm(Module):
+    """`mp.layer_norm` over the last dims, with a `weight` and a `bias` of their shape."""
+
+    def __init__(
+        self, shape: int | Sequence[int], eps: float = 1e-5, bias: bool = True, *, dtype: Any = float32
+    ) -> None:
+        self.weight = Parameter(_initial.constant(shape, 1, dtype))
+        self.bias = Parameter(_initial.constant(shape, 0, dtype)) if bias else None
+        self.eps = eps
+
+    def forward(self, x: Operand) -> Tensor:
+        """Normalise `x`."""
+        return layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class Dropout(Module):
+    """`mp.dropout` in train mode, and nothing in eval mode."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = p
+
+    def forward(self, x: Operand) -> Tensor:
+        """Drop elements of `x`."""
+        return dropout(x, self.p, self.training)
+
+
+class Sequential(Module):
+    """Modules or functions, each applied to the result of the last. Their paths are `0`, `1`, ..."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        vars(self).update((str(index), layer) for index, layer in enumerate(layers))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (layer for name, layer in vars(self).items() if name.isdecimal())
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*list(self)[index]) if isinstance(index, slice) else list(self)[index]
+
+    def forward(self, x: Any) -> Any:
+        """Apply the layers in turn."""
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class MicroBatchInterleaved(Module):
+    """`module` on `n` interleaved pieces of its inputs, with the results summed. See `mp.microbatch`."""
+
+    def __init__(self, module: Module, n: int = 2) -> None:
+        self.module = module
+        self._in_pieces = microbatch(module, n, combine="sum")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The sum of the pieces' results."""
+        return self._in_pieces(*args, **kwargs)

@@ -1,0 +1,144 @@
+"""Parameter and Module."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from mpipar._base import dtypes
+from mpipar._base.errors import ArgumentError, ShapeError
+from mpipar._graph.context import now, setting
+from mpipar._graph.custom import detached
+from mpipar._graph.primitive import move
+from mpipar._sharding.grid import Grid, contains
+from mpipar._sharding.layout import translate
+from mpipar._tensor.distribute import tensor
+from mpipar._tensor.operands import Operand
+from mpipar._tensor.state import assign_all
+from mpipar._tensor.tensor import Tensor, put_off, read, wrap
+from mpipar._tensor.trees import tree_map
+
+SomeModule = TypeVar("SomeModule", bound="Module")
+
+
+class Parameter(Tensor):
+    """A Tensor that a Module trains. It keeps the layout of `value`."""
+
+    def __init__(self, value: Operand, requires_grad: bool = True) -> None:
+        source = value if isinstance(value, Tensor) else tensor(value)
+        make = source._value.make
+        self._value = detached(read(source)) if make is None else put_off(source._value.type, make)
+        self._value.is_weight = True
+        self.requires_grad = requires_grad
+
+
+class Module:
+    """Base class of layers and models: set attributes in `__init__`, and define `forward`.
+
+    Attributes that are Parameters are trained, and other Tensors are buffers. Both, and Modules, may sit in lists,
+    tuples and dicts.
+    """
+
+    _training = True
+    _stage: Grid | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes."""
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward`. A pipeline stage runs it on its own ranks, and its inputs are sent there."""
+        stage = self._stage
+        if stage is None or stage is now.stage:
+            return self.forward(*args, **kwargs)
+        args, kwargs = tree_map(lambda x: _sent_to(stage, x), (args, kwargs))
+        with setting(stage=stage):
+            return self.forward(*args, **kwargs)
+
+    @property
+    def training(self) -> bool:
+        """Whether the module is in train mode."""
+        now.engine.touch(self, "_training")
+        return self._training
+
+    def train(self: SomeModule, mode: bool = True) -> SomeModule:
+        """Put this module and all inside it in train mode, or in eval mode with False."""
+        for module in self.modules():
+            now.engine.touch(module, "_training")
+            module._training = bool(mode)
+        return self
+
+    def eval(self: SomeModule) -> SomeModule:
+        """Switch dropout off, and make batch norm use its running statistics."""
+        return self.train(False)
+
+    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
+        """This module, as "", and each one inside it with its dotted path."""
+        return _distinct(self, Module)
+
+    def modules(self) -> list["Module"]:
+        """This module and all inside it."""
+        return [module for _, module in self.named_modules()]
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each Parameter with its dotted path. A tied one comes once, under its first."""
+        return _distinct(self, Parameter)
+
+    def parameters(self) -> list[Parameter]:
+        """Each Parameter once."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Parameters and buffers by dotted path: the tensors themselves, not copies. A tied one comes once."""
+        return dict(_distinct(self, Tensor))
+
+    def load_state_dict(self, state: Mapping[str, Operand]) -> None:
+        """Assign arrays or tensors by the keys of `state_dict`. Nothing changes unless all keys and shapes fit."""
+        own = self.state_dict()
+        if set(state) != set(own):
+            missing, surplus = sorted(set(own) - set(state)), sorted(set(state) - set(own))
+            raise ArgumentError(f"the state does not fit this module: missing {missing}, surplus {surplus}")
+        wrong = [key for key, x in own.items() if tuple(state[key].shape) != x._value.shape]
+        if wrong:
+            raise ShapeError(f"the state has other shapes than this module for {wrong}")
+        assign_all(list(own.values()), [state[key] for key in own], "load_state_dict")
+
+    def zero_grad(self) -> None:
+        """Drop the parameters' gradients."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def __repr__(self) -> str:
+        count = sum(parameter._value.type.size for parameter in self.parameters() if parameter.dtype in dtypes.FLOATS)
+        return f"{type(self).__name__}({count:,} parameters)"
+
+
+def members(root: Module) -> Iterator[tuple[str, Any]]:
+    """Every Module and Tensor under `root`, under every path that leads to it, in the order in which they were set."""
+
+    def visit(path: str, item: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+        if id(item) in above:
+            return
+        if isinstance(item, Module | Tensor):
+            yield path, item
+        inside = vars(item) if isinstance(item, Module) else item
+        pairs = (
+            inside.items() if isinstance(inside, dict) else enumerate(item) if isinstance(item, list | tuple) else ()
+        )
+        for key, child in pairs:
+            yield from visit(f"{path}.{key}" if path else str(key), child, (*above, id(item)))
+
+    return visit("", root, ())
+
+
+def _distinct(root: Module, kind: type) -> Iterator[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for path, item in members(root):
+        if isinstance(item, kind):
+            first.setdefault(id(item), (path, item))
+    return iter(first.values())
+
+
+def _sent_to(stage: Grid, x: Any) -> Any:
+    if not isinstance(x, Tensor) or contains(stage, x._value.type.layout.grid):
+        return x
+    value = read(x)
+    return wrap(move(value, translate(value.type.layout, stage), "input of a pipeline stage"))
