@@ -19,5 +19,6 @@ def array_digest(array: np.ndarray) -> int:
     rows = max(1, _SLAB_BYTES * len(array) // max(array.nbytes, 1))
     checksum = 0
     for start in range(0, len(array), rows):
-        checksum = zlib.crc32(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8), checksum)
+        slab = np.ascontiguousarray(array[start : start + rows])
+        checksum = zlib.crc32(slab.reshape(-1).view(np.uint8).data, checksum)
     return hash((checksum, array.shape, array.dtype.itemsize, ord(array.dtype.kind)))

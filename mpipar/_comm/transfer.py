@@ -5,6 +5,7 @@ reductions advance too little while a kernel runs. Every replica adds in the sam
 """
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -45,6 +46,9 @@ class _Round(NamedTuple):
 class Transfer:
     """A bucket bound to contiguous arrays. It can be started again and again."""
 
+    arrived = 0.0
+    """The `perf_counter` at which it was last found complete."""
+
     def __init__(
         self, world: World, bucket: Bucket, scratch: np.ndarray, sources: list[np.ndarray], targets: list[np.ndarray]
     ) -> None:
@@ -82,6 +86,8 @@ class Transfer:
             self._round += 1
             if self._round < len(self._rounds):
                 self._post()
+            else:
+                self.arrived = time.perf_counter()
         return True
 
     def peers(self) -> set[int]:
@@ -127,7 +133,7 @@ class _Place(NamedTuple):
     def region(self, box: Box | None = None) -> Region:
         array, offset, shape, dtype = self
         whole = box is None or box.shape == shape
-        index = (*box.slices, ...) if box else ...
+        index: Any = (*box.slices, ...) if box else ...
         if array:
             return (lambda arrays: arrays[array]) if whole else lambda arrays: arrays[array][index]
         if whole:

@@ -69,7 +69,7 @@ def _fill_arena(program: Program) -> None:
     first, last = _lifetimes(program)
     for view in program.outputs:
         last[view.buffer] = len(program.calls)
-    dying = defaultdict(list)
+    dying: dict[int, list[Buffer]] = defaultdict(list)
     arena = _Arena()
     for index, call in enumerate(program.calls):
         for view in call.outputs if call.overwrites else ():

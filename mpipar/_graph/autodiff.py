@@ -82,10 +82,12 @@ def _step(value: Value, parts: Cotangent, needed: set[Value], found: dict[Value,
     enter_phase(value)
     if primitive is reshard:
         (x,) = value.inputs
-        for g in parts.values():
+        for passed in parts.values():
             # The gradient of a gathered parameter is as large as all of it, so it is scattered at once.
             gathered = value.transient and value.is_weight and value.op.communicates
-            _accumulate(found.setdefault(x, {}), move(g, x.type.layout.settled, "gradient") if gathered else g)
+            _accumulate(
+                found.setdefault(x, {}), move(passed, x.type.layout.settled, "gradient") if gathered else passed
+            )
         return
     g: Any = parts if value.dtype.hasobject else _settle(value, parts)
     arguments = [g, value if value.dtype.hasobject else recall(value), *map(recall, value.inputs)]

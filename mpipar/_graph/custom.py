@@ -52,7 +52,7 @@ def detached(value: Value) -> Value:
 
 
 def variable(value: Value) -> Value:
-    """A new tracked value with the same blocks, to take a gradient for. It passes gradients on if `value` is tracked."""
+    """A tracked value with the same blocks, to take a gradient for. It passes that on if `value` is tracked."""
     op = _alias_op(value)
     result = emit(op, (value,))
     result.op, result.inputs, result.tracked, result.is_weight = op, (value,), True, True
@@ -66,7 +66,7 @@ def with_gradient(result: Value, operands: Sequence[Value], rule: GradientRule) 
 
 
 def call_op(function: Callable[..., Any], rule: GradientRule, operands: Sequence[Value], first: TensorType) -> Op:
-    """`function(*blocks)`, on the ranks of its `first` result. `rule(cotangents by index, *operands)` is its gradient."""
+    """`function(*blocks)` on the ranks of its `first` result, with the gradient `rule(cotangents, *operands)`."""
     bundle = TensorType((), OBJECT, replicated(first.layout.grid, 0))
     return Op(call, (("function", function), ("rule", rule)), tuple(x.type for x in operands), bundle)
 

@@ -44,11 +44,11 @@ class Primitive:
     evaluate: Callable[..., Any]
     """`(block, *arrays, **params)`: the result's block, computed with NumPy."""
     gradient: Callable[..., Any] | None
-    """`(index, cotangent, result, *operands, **params)`: one operand's cotangent, in primitives. None if it has none."""
+    """`(index, cotangent, result, *operands, **params)`: one operand's cotangent, in primitives; or None."""
     c: Callable[[Any], str | None] | None = None
     """`(op)`: a C expression in `{0}`, `{1}`, ... for one element, if it fuses with its neighbours."""
     view: Callable[..., tuple[int, Shape] | None] | None = None
-    """`(block, shape, strides, **params)`: the result as an offset and strides into its operand, if it moves nothing."""
+    """`(block, shape, strides, **params)`: the result as an offset and strides into its operand, if it can be."""
     joint: bool = False
     """Whether `gradient` takes no index and gives the cotangents of all the operands at once."""
 

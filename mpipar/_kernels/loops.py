@@ -109,9 +109,8 @@ class _Writer:
                 block = node.op.block(self.rank)
                 assert block is not None
                 first = self.nest.number(block.start[node.op.params["axis"]])
-                body.append(
-                    f"const {value_type(node.dtype)} {self.names[node]}s = {first} + {self.nest.start(self.arrays[node])};"
-                )
+                start = self.nest.start(self.arrays[node])
+                body.append(f"const {value_type(node.dtype)} {self.names[node]}s = {first} + {start};")
         body += [self._load(x) for x in self.loads if x in self.uniform]
         for number in range(max(self.passes.values()) + 1):
             body += self._pass(number)
@@ -157,14 +156,16 @@ class _Writer:
         ]
 
     def _pass(self, number: int) -> list[str]:
-        before, inside, after = [], [], []
+        before: list[str] = []
+        inside: list[str] = []
+        writes: list[str] = []
+        after: list[str] = []
         for node in self.step.inputs + self.step.nodes:
             if node not in self.uniform and number in self.used_in[node]:
                 if node in self.loads:
                     inside.append(self._load(node))
                 elif self.passes[node] < number:
                     inside.append(f"const {value_type(node.dtype)} {self.names[node]} = {self.names[node]}r[j];")
-        writes = []
         for node in self.step.nodes:
             name = self.names[node]
             if is_reduction(node):

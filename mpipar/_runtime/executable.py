@@ -1,6 +1,7 @@
 """Binds a Program to memory, kernels and transfers: a flat list of actions whose arguments are resolved."""
 
 import ctypes
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from mpipar._kernels.select import launch_for
 from mpipar._runtime.interpret import interpret
 from mpipar._runtime.memory import Arena, address_of, allocate, borrowed
 from mpipar._runtime.session import Session
-from mpipar._runtime.watchers import announce, watchers
+from mpipar._runtime.watchers import announce, observers, watchers
 from mpipar._sharding.collective import Collective, describe
 from mpipar._sharding.exchange import takes_part
 
@@ -58,7 +59,7 @@ class Executable:
             self._rebind(slots)
         if self._tags:
             self._tag = self._world.begin(digest, what)
-        for action in self._actions:
+        for action in self._observed_actions if observers else self._actions:
             action()
         return [None if x is None else fresh[x][0] if isinstance(x, int) else x.copy() for x in self._results]
 
@@ -67,10 +68,23 @@ class Executable:
         rank = self.program.rank
         return [(describe(s.legs, rank, s.last.where, s.last.why), takes_part(s.legs[0], rank)) for s in self._tags]
 
+    @cached_property
+    def _observed_actions(self) -> list[Action]:
+        return [partial(self._observe, call, self._action([call])) for call in self.program.calls]
+
+    def _observe(self, call: Call, action: Action) -> None:
+        started = time.perf_counter()
+        action()
+        stopped, arrived = time.perf_counter(), self._transfers[call.step].arrived if call.kind == "wait" else None
+        for observer in observers:
+            observer(call, started, stopped, arrived)
+        self._world.progress()
+
     def _rebind(self, slots: list[int]) -> None:
         """C kernels find their arrays through the table of slots. Python's calls need new views of those that moved."""
         moved = {slot for slot, (old, new) in enumerate(zip(self._slots, slots)) if old != new}
-        self._slots = self._table[:] = slots
+        self._slots = slots
+        self._table[:] = slots
         for call in self._in_python:
             if ARENA in moved or any(buffer.slot in moved for buffer in call.buffers()):
                 inputs, outputs = self._arrays[call] = (
@@ -99,19 +113,19 @@ class Executable:
         for call in self.program.calls:
             is_due = flying and seconds > _POLL_SECONDS and call.kind != "wait"
             if run and (is_due or call not in self._launches):
-                actions.append(self.action(run))
+                actions.append(self._action(run))
                 run = []
             if is_due:
                 actions.append(self._world.progress)
             if call in self._launches:
                 run.append(call)
             else:
-                actions.append(self.action([call]))
+                actions.append(self._action([call]))
             flying += (call.kind == "start") - (call.kind == "wait")
             seconds = 0.0 if call.bucket else call.step.seconds + (0 if is_due else seconds)
-        return actions + ([self.action(run)] if run else [])
+        return actions + ([self._action(run)] if run else [])
 
-    def action(self, calls: Sequence[Call]) -> Action:
+    def _action(self, calls: Sequence[Call]) -> Action:
         """Carries out one call, or several that all have C kernels."""
         call, world, transfers = calls[0], self._world, self._transfers
         if call in self._launches:

@@ -22,7 +22,7 @@ def interpret(call: Call, rank: int, inputs: list[np.ndarray], outputs: list[np.
                 result = node.op.primitive.evaluate(
                     node.op.block(rank), *operands[: len(node.op.operands)], **node.op.params
                 )
-                arrays[node] = np.asarray(sum(addends, result))
+                arrays[node] = np.asarray(result + addends[0] if addends else result)
         except IndexingError as error:
             raise IndexingError(f"{error} (at {node.where})") from None
     # An output may lie over an input, of which another result may be a view.

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Arena:
     @classmethod
     def of_at_least(cls, nbytes: int) -> "Arena":
         """The shared arena, replaced by a larger one if need be."""
-        arena = cls._largest and cls._largest()
+        arena = cls._largest() if cls._largest else None
         if arena is None or arena.nbytes < nbytes:
             arena = cls(nbytes)
             cls._largest = weakref.ref(arena)
@@ -49,5 +50,5 @@ def borrowed(view: View, slots: list[int]) -> np.ndarray:
     assert buffer.slot is not None
     if not view.size:
         return np.empty(view.shape, view.dtype)
-    memory = (ctypes.c_char * buffer.nbytes).from_address(slots[buffer.slot] + buffer.offset)
+    memory: Any = (ctypes.c_char * buffer.nbytes).from_address(slots[buffer.slot] + buffer.offset)
     return np.ndarray(view.shape, view.dtype, memory, view.offset * size, tuple(step * size for step in view.strides))

@@ -81,5 +81,7 @@ def spell(layout: Layout) -> tuple[Grid, list[Placement]]:
         for place, axis in zip(sorted(axes), axes):
             order[place] = axis
     dim_of = {axis: dim for dim, axes in enumerate(layout.dims) for axis in axes}
-    placements = [Shard(dim_of[a]) if a in dim_of else Partial() if a in layout.pending else Replicate() for a in order]
+    placements: list[Placement] = [
+        Shard(dim_of[a]) if a in dim_of else Partial() if a in layout.pending else Replicate() for a in order
+    ]
     return layout.grid if order == sorted(order) else layout.grid.transposed(tuple(order)), placements

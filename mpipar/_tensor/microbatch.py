@@ -47,7 +47,8 @@ def microbatch(
         structure = flatten(args, leaves)
         batches = {i: as_tensor(x) for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray)}
         _check(list(batches.values()), n)
-        call, results = next_serial(), []
+        call = next_serial()
+        results: list[list[Any]] = []
         for piece in range(n):
             with setting(scope=now.scope or Scope(call, piece, n, schedule)):
                 cut = [_piece(batches[i], piece, n, split) if i in batches else x for i, x in enumerate(leaves)]

@@ -65,9 +65,10 @@ class Optimizer:
     """Base class of the optimizers. State is float32 for parameters in half precision."""
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shard_over: str | None) -> None:
-        given = [params] if isinstance(params, Tensor) else list(params)
+        given: list[Any] = [params] if isinstance(params, Tensor) else list(params)
         self.param_groups: list[Group] = []
-        self._shares, self._states = [], {}
+        self._shares: list[float] = []
+        self._states: dict[int, dict[str, Tensor]] = {}
         for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
             members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
             settings = defaults | {key: value for key, value in group.items() if key != "params"}

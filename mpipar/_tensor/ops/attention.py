@@ -39,7 +39,8 @@ def attention(
     q, k, v = (wrap(converted(value, dtypes.computing(dtype))) for value in values)
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ShapeError(
-            f"attention needs queries and keys of one width, and a value for each key, not {q.shape}, {k.shape}, {v.shape}"
+            "attention needs queries and keys of one width, and a value for each key, "
+            f"not the shapes {q.shape}, {k.shape} and {v.shape}"
         )
     scores = (q @ k.swapaxes(-1, -2)) * (1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale)
     if mask is not None:
