@@ -4,12 +4,17 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
+from mpipar._base.errors import ArgumentError
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.program import Call
 from mpipar._compiler.simulate import Simulation, Work, simulate
 from mpipar._kernels.library import function_source
 from mpipar._kernels.select import generated_launch
+from mpipar._report.overview import Overview
+from mpipar._report.page import page
+from mpipar._report.text import byte_size
 from mpipar._sharding.collective import Collective, describe, summary
 
 
@@ -54,6 +59,8 @@ class Plan:
 
     def for_rank(self, rank: int) -> "Plan":
         """The same call as another rank sees it."""
+        if not isinstance(rank, int) or not 0 <= rank < self.world_size:
+            raise ArgumentError(f"the plan has ranks 0 to {self.world_size - 1}, not {rank!r}")
         return Plan(self._compilation, rank)
 
     def simulate(self, cost: Callable[[Work], float] | None = None) -> Simulation:
@@ -64,6 +71,22 @@ class Plan:
         `peak_bytes` and `activation_bytes`.
         """
         return simulate(self._compilation, cost or (lambda work: work.seconds))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page: the schedule, meshes, blocks, memory and collectives of all ranks.
+
+        It communicates nothing, and every rank writes the same page, so one rank is enough.
+        """
+        text = page(self._overview, self._program.input_types)
+        try:
+            Path(path).write_text(text, "utf-8", "replace")
+        except (OSError, TypeError) as error:
+            problem = getattr(error, "strerror", error)
+            raise ArgumentError(f"cannot write the plan to {path}: {problem}; give a path such as plan.html") from None
+
+    @cached_property
+    def _overview(self) -> Overview:
+        return Overview(self._compilation)
 
     def __repr__(self) -> str:
         return f"<Plan for {self._headline()}>"
@@ -99,12 +122,3 @@ class Plan:
 
 def _name(call: Call) -> str:
     return call.kind if call.kind in ("copy", "zero") else call.step.name
-
-
-def byte_size(count: float) -> str:
-    """`1.5 MiB`."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
