@@ -1,1 +1,3 @@
 """Public names."""
+
+from mpipar._tensor.operator import Operator
