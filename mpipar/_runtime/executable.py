@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Executable:
         self._arena_bytes = program.arena_bytes + max((x.scratch_bytes for x in self._launches.values()), default=0)
         self._arena = Arena.of_at_least(self._arena_bytes)
         self._slots = [0] * program.slots
-        self._table = (ctypes.c_void_p * program.slots)()
+        self._table: Any = (ctypes.c_void_p * program.slots)()
         self._constants = [address_of(array) for _, array in program.constants]
         self._fresh = [view for view in program.outputs if (view.buffer.slot or 0) > len(program.inputs)]
         self._objects: dict[Buffer, np.ndarray] = {}

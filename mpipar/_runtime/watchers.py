@@ -12,7 +12,7 @@ Watcher = Callable[[Collective, bool], None]
 watchers: list[Watcher] = []
 
 Observer = Callable[[Call, float, float, float | None], None]
-"""Gets each call of a plan, the `perf_counter` at its start and stop and, for a wait, when the transfer was complete."""
+"""Gets each call of a plan, the `perf_counter` at its start and stop and, for a wait, when the transfer ended."""
 
 observers: list[Observer] = []
 

@@ -125,8 +125,8 @@ ROW_REDUCTION(row_max, MAX, vector_max, -INF)
 ROW_REDUCTION(row_min, MIN, vector_min, INF)
 
 INLINE float row_sum(const float *x, i64 length) {
-    if (length <= 4096) return short_row_sum(x, length);
+    if (length <= 1024) return short_row_sum(x, length);
     double total = 0;
-    for (i64 j = 0; j < length; j += 4096) total += short_row_sum(x + j, smaller(4096, length - j));
+    for (i64 j = 0; j < length; j += 1024) total += short_row_sum(x + j, smaller(1024, length - j));
     return total;
 }

@@ -1,0 +1,142 @@
+"""Every primitive's value and gradient, under every layout of each operand."""
+
+import math
+
+import numpy as np
+import pytest
+from oracles import check_operator, distinct
+
+import mpipar as mp
+from mpipar._graph import contraction, indexing, movement
+from mpipar._graph import elementwise as e
+from mpipar._graph.primitive import PRIMITIVES, unpartitioned
+from mpipar._tensor.creation import indices
+from mpipar._tensor.tensor import read, wrap
+
+X, Y, ROW = distinct(3, 5), distinct(3, 5, seed=1), distinct(5, seed=2)
+POSITIVE = distinct(3, 5, low=0.2)
+INTS = np.arange(15).reshape(3, 5) * 7 % 11
+INDEX = np.array([[4, 0], [2, 2], [1, 3]])
+RANGES = range(1, 3), range(4, -1, -2)
+
+
+def scattered(updates, index, kind="sum"):
+    table = np.full((3, 5), 0 if kind == "sum" else np.iinfo(np.int64).min, updates.dtype)
+    (np.add if kind == "sum" else np.maximum).at(table, (np.arange(3)[:, None], index), updates)
+    return table
+
+
+def embedded(x):
+    result = np.zeros((3, 5))
+    result[1:3, 4::-2] = x
+    return result
+
+
+UNARY = {
+    "negative": np.negative, "exp": np.exp, "expm1": np.expm1, "tanh": np.tanh, "sin": np.sin, "cos": np.cos,
+    "absolute": np.abs, "sign": np.sign, "floor": np.floor, "rint": np.rint, "erf": np.vectorize(math.erf),
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+}  # fmt: skip
+BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder", "floor_divide", "less"]
+CASES = [
+    *((getattr(e, name), {}, function, X) for name, function in UNARY.items()),
+    *((getattr(e, name), {}, getattr(np, name), POSITIVE) for name in ("log", "log1p", "sqrt")),
+    *((getattr(e, name), {}, getattr(np, name), X, ROW) for name in BINARY),
+    *(
+        (getattr(e, name), {}, getattr(np, name), INTS, INTS[::-1] % 3)
+        for name in ("equal", "less_equal", "right_shift")
+    ),
+    *(
+        (getattr(e, name), {}, getattr(np, name), INTS, INTS[0])
+        for name in ("bitwise_and", "bitwise_or", "bitwise_xor")
+    ),
+    (e.power, {}, np.power, POSITIVE, Y),
+    (e.where, {}, np.where, INTS > 4, X, ROW),
+    (e.cast, {"dtype": mp.int32}, lambda x: x.astype(np.int32), 3.1 * X),
+    (movement.broadcast, {"shape": (2, 3, 5)}, lambda x: np.broadcast_to(x, (2, 3, 5)), X[:, :1]),
+    (movement.transpose, {"axes": (2, 0, 1)}, lambda x: x.transpose(2, 0, 1), distinct(2, 3, 4)),
+    (movement.reshape, {"shape": (2, 2, 1, 6)}, lambda x: x.reshape(2, 2, 1, 6), distinct(4, 6)),
+    (movement.reshape, {"shape": (15,)}, np.ravel, X),
+    (movement.reshape, {"shape": (6, 4)}, lambda x: x.reshape(6, 4), distinct(8, 3)),
+    (movement.slice_, {"ranges": RANGES}, lambda x: x[1:3, 4::-2], X),
+    (movement.slice_, {"ranges": (range(1, 8, 2), range(0))}, lambda x: x[1::2, :0], distinct(8, 2)),
+    (movement.slice_, {"ranges": (range(1, 8, 2), range(2))}, lambda x: x[1::2], distinct(8, 2)),
+    (movement.embed, {"ranges": RANGES, "shape": (3, 5)}, embedded, distinct(2, 3)),
+    (movement.concatenate, {"axis": 1}, lambda x, y: np.concatenate([x, y], 1), X, Y[:, :2]),
+    (contraction.reduce, {"axes": (0,), "kind": "sum"}, lambda x: x.sum(0, keepdims=True), X),
+    (contraction.reduce, {"axes": (1,), "kind": "max"}, lambda x: x.max(1, keepdims=True), X),
+    (contraction.reduce, {"axes": (0, 1), "kind": "min"}, lambda x: x.min(keepdims=True), X),
+    (contraction.dot, {"left": (0, 1), "right": (2, 1), "out": (0, 2)}, lambda x, y: x @ y.T, X, distinct(2, 5)),
+    (
+        contraction.dot,
+        {"left": (1, 0, 2), "right": (0, 2, 3), "out": (3, 0, 1)},
+        lambda x, y: np.einsum("ibk,bkj->jbi", x, y),
+        distinct(2, 3, 2),
+        distinct(3, 2, 3),
+    ),
+    (indexing.in_range, {"size": 11, "wraps": True}, lambda i: i % 11, INTS - 5),
+    (indexing.gather, {"axis": 1}, lambda x, i: np.take_along_axis(x, i, 1), X, INDEX),
+    (indexing.gather, {"axis": 0}, lambda x, i: x[i[:, 0]], X, np.array([[2], [0], [2], [1]])),
+    (indexing.scatter, {"axis": 1, "shape": (3, 5), "kind": "sum"}, scattered, distinct(3, 2), INDEX),
+]
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].name)
+def test_value_and_gradient(case):
+    primitive, params, oracle, *arrays = case
+
+    def ours(*tensors):
+        result = wrap(primitive(*map(read, tensors), **params))
+        is_pending_extreme = params.get("kind") in ("max", "min")
+        return result + 0 if is_pending_extreme else result
+
+    structural = primitive.c is None or primitive in (movement.broadcast, e.where, e.divide)
+    check_operator(ours, oracle, *arrays, layouts=None, compiled=int(structural))
+
+
+@pytest.mark.mpi
+def test_iota_counts_globally():
+    def ours(x):
+        return x + wrap(indices(x.shape, read(x).type.layout, 1))
+
+    check_operator(ours, lambda x: x + np.arange(5), X, layouts=None)
+
+
+@pytest.mark.mpi
+def test_scatter_keeps_the_largest_update():
+    def ours(updates, index):
+        return wrap(indexing.scatter(read(updates), read(index), axis=1, shape=(3, 5), kind="max")) + 0
+
+    check_operator(ours, lambda u, i: scattered(u, i, "max"), INTS[:, :2], INDEX, layouts=None)
+
+
+@pytest.mark.mpi
+def test_cast_passes_its_gradient_back_in_the_operands_dtype():
+    gradient = mp.grad(lambda x: (x.astype(mp.float64) * Y).sum())(X.astype(np.float32))
+    np.testing.assert_array_equal(gradient.numpy(), Y.astype(np.float32))
+    assert gradient.dtype == mp.float32
+
+
+@pytest.mark.parametrize(
+    "key, counter, expected",
+    [  # the known answers of Random123, with the second word in the high half
+        (0, 0, 0x99BA4EFE_6B200159),
+        (2**64 - 1, 2**64 - 1, 0xBB002BE7_1CB996FC),
+        (0x03707344_13198A2E, 0x85A308D3_243F6A88, 0x483DF7A0_C4923A9C),
+    ],
+)
+def test_threefry_gives_the_published_answers(key, counter, expected):
+    def bits(key, counter):
+        return wrap(e.threefry(read(key), read(counter)))
+
+    operands = [mp.tensor(np.full(40, number, np.uint64)) for number in (key, counter)]
+    assert bits(*operands).tolist() == mp.jit(bits)(*operands).tolist() == [expected] * 40
+
+
+def test_no_primitive_is_left_untested():
+    declared_here = {
+        p for module in (e, movement, contraction, indexing) for p in vars(module).values() if p in PRIMITIVES.values()
+    }
+    tested = {case[0] for case in CASES} | {movement.iota, e.threefry}
+    assert {p.name for p in declared_here - tested if p.rule is not unpartitioned} == set()
