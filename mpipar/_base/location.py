@@ -12,6 +12,12 @@ _is_internal: dict[str, bool] = {}
 
 def user_line() -> str:
     """`file:line` of the innermost caller outside mpipar."""
+    frame = user_frame()
+    return "<unknown>:0" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def user_frame() -> FrameType | None:
+    """The innermost caller outside mpipar."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         name = frame.f_code.co_filename
@@ -20,6 +26,6 @@ def user_line() -> str:
             ours = name.startswith(_PACKAGE) and not name.startswith(_USER_LIKE)
             internal = _is_internal[name] = ours or name.endswith("contextlib.py")
         if not internal:
-            return f"{name}:{frame.f_lineno}"
+            return frame
         frame = frame.f_back
-    return "<unknown>:0"
+    return None

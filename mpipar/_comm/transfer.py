@@ -52,7 +52,7 @@ class Transfer:
     def __init__(
         self, world: World, bucket: Bucket, scratch: np.ndarray, sources: list[np.ndarray], targets: list[np.ndarray]
     ) -> None:
-        self._world, self._bucket = world, bucket
+        self._world = world
         arrays = [scratch, *sources, *targets]
         raw = world.MPI.buffer
 
@@ -91,8 +91,11 @@ class Transfer:
         return True
 
     def peers(self) -> set[int]:
-        """The ranks that this one exchanges with."""
-        return self._bucket.peers()
+        """The ranks whose messages are still under way."""
+        if self._round == len(self._rounds):
+            return set()
+        _, receives, sends, _, _ = self._rounds[self._round]
+        return {peer for (_, peer), request in zip(receives + sends, self._requests) if not request.Get_status()}
 
     def _post(self) -> None:
         before, receives, sends, during, _ = self._rounds[self._round]

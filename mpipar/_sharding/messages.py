@@ -1,6 +1,5 @@
 """Lays the pieces of a bucket of legs out as messages and staging memory."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -35,15 +34,6 @@ class Bucket:
     rank: int
     rounds: tuple[tuple[Part, ...], ...]
     scratch_bytes: int
-
-    def peers(self) -> set[int]:
-        """The ranks that this one exchanges with."""
-        sides = (side for part in self.parts() for side in (part.exchange.sends, part.exchange.receives))
-        return {peer for side in sides for peer in side.peers.tolist()}
-
-    def parts(self) -> Iterator[Part]:
-        """The parts of all the rounds."""
-        return (part for parts in self.rounds for part in parts)
 
 
 def is_packed(legs: tuple[Leg, ...], leg: Leg) -> bool:

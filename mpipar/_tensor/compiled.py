@@ -63,7 +63,7 @@ class Compiled:
         self.is_differentiable = not trace.differentiated and any(value.tracked for value in self.results)
         outputs = [value for _, value, _ in self._writes] + self.results
         self._compilation = Compilation(self.inputs, outputs, self._donated, outer.grid.size)
-        self._rank = outer.rank
+        self._rank, self._what = outer.rank, f"a call of the jitted function {name}"
 
     def _read_cells(self, cells: list[Cell], positions: dict[int, int]) -> None:
         self.inputs: list[Value] = []
@@ -134,7 +134,7 @@ class Compiled:
             if index is not None and not (values[index].is_private and _sharers(values, index) == _ALONE):
                 setattr(place.of(arguments), place.attribute, _own_copy(values, index))
         digest = hash((self._fingerprint, *[value.digest for value in values]))
-        arrays = executable.run([value.address or _locate(value) for value in values], digest, self)
+        arrays = executable.run([value.address or _locate(value) for value in values], digest, self._what)
         for number, (place, final, index) in enumerate(self._writes):
             if index is None:
                 value = Value(final.type, arrays[number])
@@ -152,9 +152,6 @@ class Compiled:
             value.digest = digest + number
         return results
 
-    def __str__(self) -> str:
-        return f"a call of the jitted function {self.name}"
-
 
 def _stand_in(trace: Trace, argument: Tensor) -> Tensor:
     """A tensor that the function cannot also reach in some other way."""
@@ -171,7 +168,7 @@ def _for_all(result: Value) -> Value:
     layout, world = result.type.layout, now.engine.grid
     if result.type.ndim:
         return result
-    with setting(stage=None):
+    with setting(stage=None, where=result.where or None):
         return move(result, replicated(layout.grid if layout.grid.size == world.size else world, 0), "a scalar result")
 
 
