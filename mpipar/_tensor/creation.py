@@ -15,7 +15,7 @@ from mpipar._graph.value import Value
 from mpipar._sharding.layout import Layout, Shape, TensorType, make_layout
 from mpipar._sharding.placements import Placements
 from mpipar._tensor.mesh import ProcessMesh, layout_from
-from mpipar._tensor.operands import Operand, as_shape, as_value, converted
+from mpipar._tensor.operands import Operand, as_integer, as_shape, as_value, converted
 from mpipar._tensor.tensor import Tensor, wrap
 
 
@@ -101,3 +101,21 @@ def arange(
         value = elementwise.add(elementwise.multiply(value, step), start)
     dtype = dtypes.as_dtype(dtype) if dtype is not None else dtypes.int64 if whole else dtypes.float32
     return wrap(move(converted(value, dtype), layout, "a new tensor"))
+
+
+def eye(
+    n: int,
+    m: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    mesh: ProcessMesh | None = None,
+    placements: Placements | None = None,
+) -> Tensor:
+    """An `n` by `m` matrix, square and float32 by default, with ones on the diagonal that is `k` above the main one."""
+    shape, layout = as_shape((n, n if m is None else m)), layout_from(mesh, placements, 2)
+    rows, columns = (indices(shape, layout, axis, dtypes.int64) for axis in (0, 1))
+    ones = elementwise.equal(elementwise.add(rows, as_integer(k, "k")), columns)
+    return wrap(
+        move(converted(ones, dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)), layout, "a new tensor")
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ShapeError
+from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._base.limits import MAX_DIMS
 from mpipar._graph.elementwise import cast
 from mpipar._graph.primitive import constant
@@ -58,6 +58,19 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
     return [constant(x, dtype) if value is None else converted(value, dtype) for x, value in zip(operands, values)]
 
 
+def widened(x: Operand) -> tuple[Tensor, np.dtype]:
+    """A float operand in the dtype that it is computed in, and the dtype of its result."""
+    (x,), dtype = all_widened(x)
+    return x, dtype
+
+
+def all_widened(*operands: Operand, floating: bool = True) -> tuple[list[Tensor], np.dtype]:
+    """The operands in the dtype that they are computed in together, and the dtype of their result."""
+    values = promoted(*operands, floating=floating)
+    dtype = values[0].dtype
+    return [wrap(converted(value, dtypes.computing(dtype))) for value in values], dtype
+
+
 def _scalar_dtype(number: Any, others: set[np.dtype]) -> np.dtype:
     """What a scalar adds to integer operands. A Python int takes their dtype if it fits."""
     dtype = as_array(number).dtype
@@ -96,3 +109,20 @@ def as_shape(shape: Any, least: int = 0) -> tuple[int, ...]:
     if len(sizes) > MAX_DIMS:
         raise ShapeError(f"a tensor may have {MAX_DIMS} dims, not {len(sizes)}; merge some of them")
     return tuple(map(int, sizes))
+
+
+def as_integer(number: Any, name: str, least: int | None = None) -> int:
+    """The argument called `name`, which must be a whole number."""
+    if not isinstance(number, Integral) or (least is not None and int(number) < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise ArgumentError(f"{name} must be a whole number{bound}, not {number!r}")
+    return int(number)
+
+
+def broadcast_shape(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape to which the shapes of `what` all broadcast."""
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        found = " and ".join(map(str, shapes))
+        raise ShapeError(f"cannot broadcast {what} of shapes {found}: trailing dims must be equal or 1") from None

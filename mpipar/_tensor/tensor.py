@@ -46,7 +46,6 @@ class Tensor:
     _shard_over: str | None = None
     """The mesh axis over which its optimizer splits the update, and so the gradient."""
     _grad_of: "Tensor | None" = None
-    __array_ufunc__ = None
 
     def __init__(self, value: Any, dtype: Any = None, requires_grad: bool = False) -> None:
         self._value = detached(read(METHODS["tensor"](value, dtype)))
@@ -188,6 +187,12 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(Tensor.numpy(self), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return METHODS["numpy_call"](ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return METHODS["numpy_call"](function, args, kwargs)
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -196,6 +201,20 @@ class Tensor:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"only an integer scalar can stand for a Python int, not {self._value.type}")
+        return self.item()
+
+    def __pos__(self) -> "Tensor":
+        return wrap(read(self))
+
+    def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(OPERATORS["any"](self == item))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -207,6 +226,19 @@ class Tensor:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise DTypeError("tensors are not changed in place; use y = x.at[index].set(value), or mp.assign(x, y)")
+
+    @property
+    def at(self) -> Any:
+        """`x.at[key].set(v)` and `x.at[key].add(v)` are copies of `x` in which `x[key]` has changed.
+
+        Where the key repeats a place, the last value is set, and all are added.
+        """
+        return METHODS["at"](self)
+
+    @property
+    def mT(self) -> "Tensor":
+        """The tensor with its last two dims exchanged."""
+        return OPERATORS["swapaxes"](self, -1, -2)
 
     @property
     def T(self) -> "Tensor":
@@ -253,6 +285,22 @@ class Tensor:
     min = _method("min")
     argmax = _method("argmax")
     argmin = _method("argmin")
+    std = _method("std")
+    prod = _method("prod")
+    cumsum = _method("cumsum")
+    any = _method("any")
+    all = _method("all")
+    argsort = _method("argsort")
+    ravel = _method("ravel")
+    flatten = _method("flatten")
+    repeat = _method("repeat")
+    round = _method("round")
+    dot = _method("dot")
+    abs = _method("absolute")
+    exp = _method("exp")
+    log = _method("log")
+    sqrt = _method("sqrt")
+    tanh = _method("tanh")
 
 
 def wrap(value: Value) -> Tensor:

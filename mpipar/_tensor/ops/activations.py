@@ -8,11 +8,10 @@ from mpipar._base.errors import ArgumentError
 from mpipar._sharding.layout import TensorType
 from mpipar._tensor import draws
 from mpipar._tensor.gradients import with_rule
-from mpipar._tensor.operands import Axis, Operand, as_tensor, promoted
+from mpipar._tensor.operands import Axis, Operand, as_tensor, promoted, widened
 from mpipar._tensor.operator import operator
 from mpipar._tensor.ops import reductions
-from mpipar._tensor.ops.pointwise import erf, exp, log, sigmoid, where
-from mpipar._tensor.ops.reductions import widened
+from mpipar._tensor.ops.pointwise import absolute, erf, exp, log, log1p, sigmoid, where
 from mpipar._tensor.tensor import Tensor, wrap
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -24,6 +23,27 @@ def relu(x: Operand) -> Tensor:
     """`max(x, 0)`, with gradient 0 at 0."""
     x = as_tensor(x)
     return where(x <= 0, x.dtype.type(0), x)
+
+
+@operator
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, else `negative_slope * x`."""
+    x, dtype = widened(x)
+    return where(x > 0, x, x * negative_slope).astype(dtype)
+
+
+@operator
+def silu(x: Operand) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x, dtype = widened(x)
+    return (x * sigmoid(x)).astype(dtype)
+
+
+@operator
+def softplus(x: Operand) -> Tensor:
+    """`log(1 + exp(x))`, without its overflow."""
+    x, dtype = widened(x)
+    return with_rule(lambda x: relu(x) + log1p(exp(-absolute(x))), lambda g, _, x: [g * sigmoid(x)], x).astype(dtype)
 
 
 def _gelu_gate(x: Tensor) -> Tensor:
@@ -80,4 +100,5 @@ def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     if not p or not training:
         return wrap(value)
     chance = draws.uniform(draws.next_key(), TensorType(value.shape, dtypes.float32, value.type.layout))
-    return where(wrap(chance) >= p, wrap(value) * (1 / (1 - p) if p < 1 else 0), 0)
+    x, dtype = widened(wrap(value))
+    return where(wrap(chance) >= p, x * (1 / (1 - p) if p < 1 else 0), 0).astype(dtype)

@@ -1,5 +1,6 @@
 """Element-wise operators, with NumPy's names and broadcasting."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from mpipar._base.dtypes import FLOATS, SUPPORTED
 from mpipar._base.errors import DTypeError
 from mpipar._graph import elementwise as e
 from mpipar._graph.primitive import Primitive, apply
-from mpipar._tensor.operands import Operand, as_tensor, as_value, converted, is_scalar, promoted
+from mpipar._tensor.operands import Operand, as_integer, as_tensor, as_value, converted, is_scalar, promoted, widened
 from mpipar._tensor.operator import Operator, operator
 from mpipar._tensor.tensor import Tensor, wrap
 
@@ -82,7 +83,10 @@ def power(x: Operand, y: Operand) -> Tensor:
     if base.dtype in FLOATS and is_scalar(y) and y in (1, 2, 3, 0.5, -1):  # these vectorise, and pow does not
         if y in (0.5, -1):
             return wrap(e.sqrt(base) if y == 0.5 else e.divide(1, base))
-        return wrap(base if y == 1 else e.multiply(base, base if y == 2 else e.multiply(base, base)))
+        if y == 3:
+            wide, dtype = widened(wrap(base))
+            return (wide * (wide * wide)).astype(dtype)
+        return wrap(base if y == 1 else e.multiply(base, base))
     if base.dtype not in FLOATS and (base.dtype == dtypes.bool_ or (is_scalar(y) and y < 0)):
         raise DTypeError(f"{base.dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
     return wrap(e.power(base, exponent))
@@ -98,7 +102,33 @@ def square(x: Operand) -> Tensor:
 @operator
 def rsqrt(x: Operand) -> Tensor:
     """`1 / sqrt(x)`."""
-    return 1 / sqrt(x)
+    x, dtype = widened(x)
+    return (1 / sqrt(x)).astype(dtype)
+
+
+@operator
+def tan(x: Operand) -> Tensor:
+    """The tangent."""
+    x, dtype = widened(x)
+    return (sin(x) / cos(x)).astype(dtype)
+
+
+@operator
+def log2(x: Operand) -> Tensor:
+    """The logarithm to base 2."""
+    return _log_to_base(x, 2)
+
+
+@operator
+def log10(x: Operand) -> Tensor:
+    """The logarithm to base 10."""
+    return _log_to_base(x, 10)
+
+
+def _log_to_base(x: Operand, base: int) -> Tensor:
+    """Worked out in float64, so that in narrower dtypes the powers of the base give whole numbers."""
+    (value,) = promoted(x, floating=True)
+    return (log(wrap(converted(value, dtypes.float64))) / math.log(base)).astype(value.dtype)
 
 
 @operator
@@ -115,6 +145,24 @@ def floor(x: Operand) -> Tensor:
     """The largest whole number that is not above `x`."""
     value = as_value(x)
     return wrap(e.floor(value) if value.dtype in FLOATS else value)
+
+
+@operator
+def ceil(x: Operand) -> Tensor:
+    """The smallest whole number that is not below `x`."""
+    x = as_tensor(x)
+    return -floor(-x) if x.dtype in FLOATS else x
+
+
+@operator
+def round(x: Operand, decimals: int = 0) -> Tensor:
+    """`x` rounded to `decimals` places, which may be negative. Halves go to the even neighbour."""
+    x, decimals = as_tensor(x), as_integer(decimals, "decimals")
+    if x.dtype not in FLOATS and decimals >= 0:
+        return x
+    wide, scale = x.astype(dtypes.computing(x.dtype) if x.dtype in FLOATS else dtypes.float64), 10.0 ** abs(decimals)
+    whole = wrap(e.rint(as_value(wide * scale if decimals >= 0 else wide / scale)))
+    return (whole / scale if decimals >= 0 else whole * scale).astype(x.dtype)
 
 
 @operator

@@ -4,22 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
+from mpipar._graph import ordering
 from mpipar._graph.contraction import reduce
 from mpipar._graph.primitive import move
 from mpipar._graph.value import Value
 from mpipar._tensor.creation import indices
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_tensor, as_value, converted, promoted
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_tensor, as_value, converted, widened
 from mpipar._tensor.operator import operator
-from mpipar._tensor.ops.pointwise import where
-from mpipar._tensor.ops.shapes import reshaped
+from mpipar._tensor.ops.pointwise import absolute, exp, log, sqrt, where
+from mpipar._tensor.ops.shapes import along_or_flat, concatenate, reshaped, sliced, whole_along
 from mpipar._tensor.tensor import Tensor, wrap
 
 
 def _reduced(value: Value, axis: Axis, keepdims: bool, kind: str) -> Tensor:
     axes = tuple(sorted(as_axes(axis, value.type.ndim)))
-    if kind != "sum" and any(value.shape[dim] == 0 for dim in axes):
+    if kind != "sum" and 0 in [value.shape[dim] for dim in axes]:
         raise ShapeError(f"{value.type} has no {kind} along an axis of size 0")
     result = reduce(value, axes=axes, kind=kind) if axes else value
     if kind != "sum":
@@ -28,10 +31,13 @@ def _reduced(value: Value, axis: Axis, keepdims: bool, kind: str) -> Tensor:
     return wrap(result) if keepdims else reshaped(wrap(result), kept)
 
 
-def widened(x: Operand) -> tuple[Tensor, Any]:
-    """A float operand in the dtype that it is computed in, and the dtype of its result."""
-    (value,) = promoted(x, floating=True)
-    return wrap(converted(value, dtypes.computing(value.dtype))), value.dtype
+def _accumulating(x: Operand, dtype: Any) -> tuple[Value, np.dtype]:
+    """`x` in the dtype that it is summed or multiplied in, and the dtype of the result."""
+    value = as_value(x, None if dtype is None else dtypes.as_dtype(dtype))
+    if value.dtype in dtypes.FLOATS:
+        return converted(value, dtypes.computing(value.dtype)), value.dtype
+    wide = dtypes.uint64 if value.dtype.kind == "u" else dtypes.int64
+    return converted(value, wide), wide if dtype is None else value.dtype
 
 
 def count(x: Tensor, axis: Axis) -> int:
@@ -42,13 +48,33 @@ def count(x: Tensor, axis: Axis) -> int:
 @operator
 def sum(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum. Half precision is summed in float32, and integers and bools in 64 bits."""
-    value = as_value(x, None if dtype is None else dtypes.as_dtype(dtype))
-    if value.dtype in dtypes.FLOATS:
-        wide, result = dtypes.computing(value.dtype), value.dtype
-    else:
-        wide = dtypes.uint64 if value.dtype.kind == "u" else dtypes.int64
-        result = wide if dtype is None else value.dtype
-    return _reduced(converted(value, wide), axis, keepdims, "sum").astype(result)
+    value, result = _accumulating(x, dtype)
+    return _reduced(value, axis, keepdims, "sum").astype(result)
+
+
+@operator
+def cumsum(x: Operand, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running sums along `axis`, or of the flattened tensor, with the dtypes of `sum`."""
+    x, axis = along_or_flat(x, axis)
+    value, result = _accumulating(x, dtype)
+    return wrap(ordering.cumsum(value, axis=axis, reverse=False)).astype(result)
+
+
+@operator
+def prod(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product, with the dtypes of `sum`. Its gradient is right at zeros too."""
+    value, result = _accumulating(x, dtype)
+    axes = as_axes(axis, value.type.ndim)
+    if not count(wrap(value), axes):
+        return (sum(wrap(value), axes, keepdims=keepdims) + 1).astype(result)
+    x = wrap(value)
+    for dim in sorted(axes, key=lambda dim: bool(value.type.layout.dims[dim])):  # cut dims last, when least is left
+        x = whole_along(x, dim)
+        while (size := x.shape[dim]) > 1:
+            half = size // 2
+            pairs = sliced(x, dim, range(half)) * sliced(x, dim, range(half, 2 * half))
+            x = concatenate([pairs, sliced(x, dim, range(size - 1, size))], dim) if size % 2 else pairs
+    return (x if keepdims else x.squeeze(axes)).astype(result)
 
 
 @operator
@@ -64,6 +90,42 @@ def var(x: Operand, axis: Axis = None, dtype: Any = None, ddof: float = 0, keepd
     x, result = widened(x if dtype is None else as_tensor(x).astype(dtype))
     centred, freedom = x - mean(x, axis, keepdims=True), count(x, axis) - ddof
     return (sum(centred * centred, axis, keepdims=keepdims) / (freedom if freedom > 0 else 0)).astype(result)
+
+
+def root(squares: Tensor) -> Tensor:
+    """The square root of a sum of squares, whose gradient where that is 0 is 0 and not NaN."""
+    vanishes = squares == 0
+    return where(vanishes, 0, sqrt(where(vanishes, 1, squares)))
+
+
+@operator
+def std(x: Operand, axis: Axis = None, dtype: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation: the square root of `var`."""
+    x, result = widened(x if dtype is None else as_tensor(x).astype(dtype))
+    return root(var(x, axis, ddof=ddof, keepdims=keepdims)).astype(result)
+
+
+@operator
+def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without its overflow."""
+    x, result = widened(x)
+    axes = as_axes(axis, x.ndim)
+    peak = max(x.detach(), axes, keepdims=True) if count(x, axes) else as_tensor(0.0)
+    peak = where(absolute(peak) < math.inf, peak, 0)
+    total = log(sum(exp(x - peak), axes, keepdims=True)) + peak
+    return (total if keepdims else total.squeeze(axes)).astype(result)
+
+
+@operator
+def any(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether any element is not zero."""
+    return sum(as_tensor(x).astype(dtypes.bool_), axis, keepdims=keepdims) > 0
+
+
+@operator
+def all(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether no element is zero."""
+    return ~any(as_tensor(x) == 0, axis, keepdims)
 
 
 @operator

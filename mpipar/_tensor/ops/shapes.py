@@ -6,8 +6,9 @@ from typing import Any
 
 from mpipar._base.errors import ShapeError
 from mpipar._graph import movement
-from mpipar._sharding.layout import Shape
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_shape, as_value, promoted
+from mpipar._graph.primitive import move
+from mpipar._sharding.layout import Shape, make_layout
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_shape, as_tensor, as_value, promoted
 from mpipar._tensor.operator import operator
 from mpipar._tensor.tensor import Tensor, wrap
 
@@ -16,6 +17,28 @@ def reshaped(x: Operand, shape: Shape) -> Tensor:
     """`reshape` for a shape that is known to be right."""
     value = as_value(x)
     return wrap(value if value.shape == shape else movement.reshape(value, shape=shape))
+
+
+def sliced(x: Operand, axis: int, taken: range) -> Tensor:
+    """The entries `taken` of one dim."""
+    value = as_value(x)
+    return wrap(movement.slice_(value, ranges=movement.along(value.shape, axis, taken)))
+
+
+def whole_along(x: Operand, *axes: int) -> Tensor:
+    """`x` with these dims gathered, so that several calls that need them whole do not each gather them."""
+    value = as_value(x)
+    layout = value.type.layout
+    dims = tuple(() if dim in axes else cuts for dim, cuts in enumerate(layout.dims))
+    if dims == layout.dims:
+        return wrap(value)
+    return wrap(move(value, make_layout(layout.grid, dims, layout.pending), "a dim that must be whole"))
+
+
+def along_or_flat(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+    """`x` and an axis of it, counted from the front. For None, the flattened `x` and its only axis."""
+    x = as_tensor(x)
+    return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
 
 
 @operator
@@ -28,6 +51,24 @@ def reshape(x: Operand, shape: Any) -> Tensor:
     if -1 in sizes or math.prod(sizes) != value.type.size:
         raise ShapeError(f"cannot reshape {value.type}, of {value.type.size} elements, to {as_shape(shape, -1)}")
     return reshaped(wrap(value), sizes)
+
+
+@operator
+def ravel(x: Operand) -> Tensor:
+    """All the elements in one dim."""
+    x = as_tensor(x)
+    return reshaped(x, (x.size,))
+
+
+@operator
+def flatten(x: Operand, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+    """The dims from `start_axis` to `end_axis`, both included, merged into one."""
+    x = as_tensor(x)
+    shape = x.shape or (1,)
+    first, last = as_axis(start_axis, len(shape)), as_axis(end_axis, len(shape))
+    if first > last:
+        raise ShapeError(f"flatten's start_axis {start_axis} comes after its end_axis {end_axis} in shape {x.shape}")
+    return reshaped(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
 @operator
@@ -49,6 +90,18 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
     a, b = as_axis(axis1, len(order)), as_axis(axis2, len(order))
     order[a], order[b] = b, a
     return wrap(movement.transpose(value, axes=tuple(order)))
+
+
+@operator
+def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """The dims `source` at the places `destination`, and the others in their order."""
+    x = as_tensor(x)
+    moved, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(moved) != len(places):
+        raise ShapeError(f"moveaxis needs a destination for each source, not {destination} for {source}")
+    chosen, rest = dict(zip(places, moved)), (dim for dim in range(x.ndim) if dim not in moved)
+    order = [chosen[place] if place in chosen else next(rest) for place in range(x.ndim)]
+    return x if order == sorted(order) else transpose(x, order)
 
 
 @operator
@@ -80,10 +133,12 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
 
 
 @operator
-def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
-    """The tensors joined along a dim that they have."""
+def concatenate(tensors: Sequence[Operand], axis: int | None = 0) -> Tensor:
+    """The tensors joined along a dim that they have; with `axis=None`, flattened first."""
     if not len(tensors):
         raise ShapeError("concatenate needs at least one tensor")
+    if axis is None:
+        tensors, axis = [ravel(x) for x in tensors], 0
     values = promoted(*tensors)
     axis = as_axis(axis, values[0].type.ndim)
     if len({(value.shape[:axis], value.shape[axis + 1 :], value.type.ndim) for value in values}) > 1:

@@ -1,0 +1,57 @@
+"""Sends NumPy's functions on Tensors to the operators of the same name. Any other is an error, never a gather."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mpipar._base.errors import DTypeError
+from mpipar._tensor import creation
+from mpipar._tensor.operator import OPERATORS
+from mpipar._tensor.tensor import METHODS
+
+_OTHER_NAMES = {"amax": "max", "amin": "min", "around": "round", "rint": "round", "fabs": "absolute"}
+_OTHER_KEYWORDS = {"a": "x", "a_min": "min", "a_max": "max", "newshape": "shape"}
+_WITHOUT_EFFECT = {"sort": ("kind", "stable"), "argsort": ("kind", "stable"), "einsum": ("optimize",)}
+_NO_OPERATORS: dict[Any, Callable[..., Any]] = {
+    np.shape: lambda x: x.shape,
+    np.ndim: lambda x: x.ndim,
+    np.size: lambda x, axis=None: x.size if axis is None else x.shape[axis],
+    np.positive: lambda x: +x,
+    np.reciprocal: lambda x: 1 / x,
+    np.zeros_like: creation.zeros_like,
+    np.ones_like: creation.ones_like,
+    np.full_like: creation.full_like,
+}
+
+
+@cache
+def _counterpart(function: Any) -> tuple[Callable[..., Any], inspect.Signature] | None:
+    name = function.__name__
+    found = _NO_OPERATORS.get(function)
+    if found is None and function is getattr(np.linalg if name == "norm" else np, name, None):
+        found = OPERATORS.get(_OTHER_NAMES.get(name, name))
+    return None if found is None else (found, inspect.signature(found))
+
+
+def numpy_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a NumPy function or ufunc gives for arguments among which is a Tensor."""
+    name, counterpart = function.__name__, _counterpart(function)
+    cure = "to use NumPy's own, gather the tensor with .numpy(), or run it on each block with mp.local_map"
+    if counterpart is None:
+        raise DTypeError(f"NumPy's {name} has no counterpart for tensors; {cure}")
+    if kwargs.get("out") is not None:
+        raise DTypeError(f"NumPy's {name} cannot write a tensor to an array; write a = a + x, not a += x or out=a")
+    ours, signature = counterpart
+    ignored = ("out", *_WITHOUT_EFFECT.get(name, ()))
+    kwargs = {_OTHER_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key not in ignored}
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise DTypeError(f"on tensors, {name} takes ({', '.join(signature.parameters)}): {error}; {cure}") from None
+    return ours(*args, **kwargs)
+
+
+METHODS["numpy_call"] = numpy_call
