@@ -89,24 +89,26 @@ def _figures(overview: Overview) -> Element:
 def _schedule(overview: Overview) -> Iterator[Element]:
     total = overview.simulation.duration or 1.0
     groups = overview.alike(lambda timeline: tuple(timeline.spans))
-    rows = []
+    rows, used = [], set()
     for spans, ranks in groups.items():
-        bars = (_bar(list(run), total) for _, run in itertools.groupby(_lane_order(spans), _stretch))
+        bars = [_bar(list(run), total) for _, run in itertools.groupby(_lane_order(spans, total), _stretch)]
+        used |= {bar.get("class") for bar in bars}
         rows += [_tag("div", holders(ranks), class_="who"), _tag("div", *bars, class_="lane")]
     ticks = (_tag("span", duration(total * quarter / 4) if quarter else "0") for quarter in range(5))
     yield _tag("div", *rows, _tag("div"), _tag("div", *ticks, class_="ticks"), class_="timeline")
-    used = {_colour(span) for spans in groups for span in spans}
     keys = (_tag("span", _tag("i", class_=colour), text) for colour, text in _LEGEND.items() if colour in used)
     yield _tag("p", *keys, class_="legend")
 
 
-def _lane_order(spans: Iterable[Span]) -> list[Span]:
-    return sorted(spans, key=lambda span: (span.state == "transfer", span.start))
+def _lane_order(spans: Iterable[Span], total: float) -> list[Span]:
+    """Without the waits that are too short to see, which would only break the bars up."""
+    seen = (span for span in spans if span.state != "wait" or span.stop - span.start > total / 500)
+    return sorted(seen, key=lambda span: (span.state == "transfer", span.start))
 
 
 def _stretch(span: Span) -> object:
-    """Neighbouring kernels of one micro-batch and phase make one bar."""
-    return (span.work.phase, span.work.micro_batch) if span.state == "compute" else id(span)
+    """Neighbouring kernels of one pass over one micro-batch make one bar."""
+    return (span.work.phase == "forward", span.work.micro_batch) if span.state == "compute" else id(span)
 
 
 def _colour(span: Span) -> str:
@@ -114,7 +116,8 @@ def _colour(span: Span) -> str:
 
 
 def _bar(spans: list[Span], total: float) -> Element:
-    first, start, stop = spans[0], spans[0].start, spans[-1].stop
+    first = next((span for span in spans if span.work.phase == "backward"), spans[0])
+    start, stop = spans[0].start, spans[-1].stop
     longest = max(spans, key=lambda span: span.stop - span.start).work
     what = f"{len(spans)} kernels, the longest {longest.name}" if len(spans) > 1 else longest.name
     piece = "" if first.work.micro_batch is None else str(first.work.micro_batch)
@@ -154,5 +157,5 @@ def _layout(type: TensorType, count: int) -> Element:
             for c in row
         )
         rows.append(_tag("tr", *cells))
-    note = _tag("small", f"{count} of them, {byte_size(type.block_bytes)} a block")
+    note = _tag("small", f"{count} tensor{'s' * (count > 1)}, {byte_size(type.block_bytes)} a block")
     return _tag("figure", _tag("figcaption", str(type), note), _tag("table", *rows, class_="blocks"))
