@@ -1,0 +1,143 @@
+"""`save` and `load`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.digest import text_digest
+from mpipar._base.errors import ArgumentError
+from mpipar._graph.context import now
+from mpipar._graph.value import Value
+from mpipar._tensor import draws
+from mpipar._tensor.host import holding
+from mpipar._tensor.state import replace
+from mpipar._tensor.tensor import Tensor
+from mpipar.io._blocks import Stored, read_value, write_tensors
+from mpipar.io._contents import Contents, Rename, as_json
+from mpipar.io._errors import FormatError, listed
+from mpipar.io._safetensors import make_header, read_header
+from mpipar.io._together import PathLike, agree, common_path, together
+
+FORMAT_VERSION = 1
+_PREFIX = "mpipar."
+_SECTIONS = ("random", "loaders", "values")
+
+
+def save(path: PathLike, state: Any, metadata: Mapping[str, Any] | None = None, rename: Rename = None) -> None:
+    """Write `state` and the random stream to one safetensors file, which loads on any mesh and rank count.
+
+    Each rank writes only its blocks, so all must see the same file system. Whatever happens during the call, `path`
+    holds the previous file or the new one, whole.
+
+    Args:
+        path: The file. Its folder must exist.
+        state: A Module, or a dict of Modules, optimizers, loaders, Tensors and JSON values, which may be nested.
+            Tensors are keyed by dotted path, a tied one once. The JSON values are rank 0's.
+        metadata: Entries for the file's `__metadata__`, which other tools show. All but strings are stored as JSON.
+        rename: A dict or a function that gives the key in the file for a tensor's path, or None to leave it out.
+    """
+    path = common_path(path)
+    with together(f"write {path}"):
+        contents = Contents(state, rename)
+        notes = _as_strings(metadata or {}) | {f"{_PREFIX}format_version": str(FORMAT_VERSION)}
+        random = {} if now.engine.records else {name: x.item() for name, x in draws.stream().items()}
+        positions = {key: loader.state_dict() for key, loader in contents.loaders.items()}
+        notes |= {_PREFIX + name: json.dumps(x) for name, x in zip(_SECTIONS, (random, positions, contents.values))}
+        head, places = make_header({keys[0]: (x.dtype, x.shape) for keys, x in contents.tensors}, notes)
+    write_tensors(path, head, [(places[keys[0]], x) for keys, x in contents.tensors])
+
+
+def _as_strings(metadata: Mapping[str, Any]) -> dict[str, str]:
+    if not isinstance(metadata, Mapping) or any(not isinstance(k, str) or k.startswith(_PREFIX) for k in metadata):
+        raise ArgumentError(f"metadata is a dict whose keys are strings that do not start with {_PREFIX!r}")
+    return {key: x if isinstance(x, str) else json.dumps(as_json(x, key)) for key, x in metadata.items()}
+
+
+def load(path: PathLike, state: Any, strict: bool = True, rename: Rename = None) -> dict[str, Any]:
+    """Fill the objects of `state` in place, under their present layouts, and return the saved JSON values.
+
+    Each rank reads only its blocks. The random stream goes on from where it was saved. If anything does not fit,
+    every rank raises and nothing has changed.
+
+    Args:
+        path: A file from `save`, or any safetensors file.
+        state: As for `save`. Its JSON values are ignored.
+        strict: Make it an error if a tensor or a loader is only in the file or only in `state`.
+        rename: As for `save`: the key in the file for a tensor's path.
+    """
+    path = common_path(path)
+    with together(f"read {path}"), open(path, "rb") as file:
+        arrays, metadata = read_header(file, path)
+        random, positions, values = _sections(metadata, path)
+        contents = Contents(state, rename)
+        tensors = {next((key for key in keys if key in arrays), keys[0]): x for keys, x in contents.tensors}
+        check_fit(path, {key: (x.dtype, x.shape) for key, x in tensors.items()}, arrays, strict)
+        _check_loaders(path, contents, positions, strict)
+        new = [(x, read_value(file, arrays[key], x._value.type)) for key, x in tensors.items() if key in arrays]
+    agree(text_digest(repr((arrays, metadata, sorted(tensors)))), f"what to load from {path}", "use one file and state")
+    stream = draws.stream()
+    install(new + [(stream[name], holding(stream[name]._value.type, np.array(n), n)) for name, n in random.items()])
+    for key in positions.keys() & contents.loaders.keys():
+        contents.loaders[key].load_state_dict(positions[key])
+    return values
+
+
+def install(new: list[tuple[Tensor, Value]]) -> None:
+    """Give tensors the values that were read for them. A first value that was put off is never drawn."""
+    for tensor, value in new:
+        now.engine.assigning(tensor)
+        replace(tensor, value)
+
+
+def _sections(metadata: dict[str, str], path: Path) -> list[dict[str, Any]]:
+    """The random stream, the loaders and the JSON values. Files of other tools have none."""
+    version = metadata.get(f"{_PREFIX}format_version", str(FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise FormatError(
+            f"{path} has format version {version[:20]}, and this mpipar reads version {FORMAT_VERSION}; upgrade mpipar"
+        )
+    try:
+        sections = [dict(json.loads(metadata.get(_PREFIX + name, "{}")).items()) for name in _SECTIONS]
+        if all(name in draws.stream() and type(n) is int and 0 <= n < 2**64 for name, n in sections[0].items()):
+            return sections
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    raise FormatError(f"{path} is damaged: the {_PREFIX}* entries of its metadata cannot be read")
+
+
+def check_fit(
+    path: Path, wanted: Mapping[str, tuple[np.dtype, tuple[int, ...]]], arrays: Mapping[str, Stored], strict: bool
+) -> None:
+    """Raise one error that names all the keys that keep `arrays` from filling tensors of these dtypes and shapes."""
+    common = {key: (*wanted[key], arrays[key]) for key in wanted if key in arrays}
+    problems = {
+        "wrong shape of": [
+            f"{key!r} ({list(stored.shape)} in the file, {list(shape)} here)"
+            for key, (_, shape, stored) in common.items()
+            if stored.shape != shape
+        ],
+        "wrong dtype of": [
+            f"{key!r} ({stored.dtype} in the file, {dtype} here)"
+            for key, (dtype, _, stored) in common.items()
+            if not ({dtype, stored.dtype} <= dtypes.FLOATS or np.can_cast(stored.dtype, dtype))
+        ],
+    }
+    if strict or (wanted and not common):
+        problems["missing in the file:"] = [repr(key) for key in wanted if key not in arrays]
+        problems["surplus in the file:"] = [repr(key) for key in arrays if key not in wanted]
+    if found := [f"{kind} {listed(keys)}" for kind, keys in problems.items() if keys]:
+        raise FormatError(f"{path} does not fit: {'; '.join(found)}. Build what was saved; nothing has been loaded")
+
+
+def _check_loaders(path: Path, contents: Contents, positions: dict[str, Any], strict: bool) -> None:
+    for key in sorted(positions.keys() | contents.loaders.keys()):
+        if key in positions and key in contents.loaders:
+            if problem := contents.loaders[key]._misfit(positions[key]):
+                raise FormatError(f"{path} does not fit the loader {key!r}: {problem}")
+        elif strict:
+            kind = "surplus" if key in positions else "missing"
+            raise FormatError(f"{path} does not fit: the loader {key!r} is {kind} in the file; pass strict=False")

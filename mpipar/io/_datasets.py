@@ -1,0 +1,92 @@
+"""Reads some rows of any kind of dataset."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mpipar._base.digest import array_digest
+from mpipar._base.errors import DTypeError, ShapeError
+from mpipar._tensor.host import as_array
+from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.trees import Structure, flatten
+
+_SAMPLED_ROWS = 16
+
+
+class Columns:
+    """An array, or a tuple or dict of arrays with a row each for every item."""
+
+    def __init__(self, structure: Structure, arrays: list[np.ndarray]) -> None:
+        if len({array.shape[:1] for array in arrays}) > 1 or not arrays[0].ndim:
+            raise ShapeError(f"the arrays of a dataset need one number of rows, not shapes {[a.shape for a in arrays]}")
+        self._structure, self._arrays, self.size = structure, arrays, len(arrays[0])
+
+    def fingerprint(self) -> object:
+        """What ranks compare: a few rows, since the arrays may be far larger than memory."""
+        step = -(-self.size // _SAMPLED_ROWS)
+        return [(array.shape, array_digest(np.asarray(array)[::step])) for array in self._arrays]
+
+    def read(self, rows: np.ndarray) -> tuple[Structure, list[np.ndarray]]:
+        """How a batch is nested, and these rows of each of its arrays."""
+        return self._structure, [np.asarray(array[rows]) for array in self._arrays]
+
+
+class Items:
+    """Anything with a length whose items are numbers, lists of them or arrays, or tuples or dicts of those."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.size = dataset, len(dataset)
+
+    def fingerprint(self) -> object:
+        """What ranks compare."""
+        return self.size
+
+    def read(self, rows: np.ndarray) -> tuple[Structure, list[np.ndarray]]:
+        """How a batch is nested, and these rows of each of its arrays."""
+        items: list[list[np.ndarray]] = [[] for _ in rows]
+        structures = [flatten(_as_arrays(self._dataset[row]), item) for row, item in zip(rows.tolist(), items)]
+        forms = [(structure, describe(item)) for structure, item in zip(structures, items)]
+        for row, form in zip(rows, forms):
+            if form != forms[0]:
+                raise unlike(rows[0], forms[0][1], row, form[1])
+        return structures[0], [np.stack(field) for field in zip(*items)]
+
+
+def _as_arrays(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _as_arrays(field) for key, field in item.items()}
+    if isinstance(item, tuple):
+        fields = [_as_arrays(field) for field in item]
+        return type(item)(*fields) if hasattr(item, "_fields") else tuple(fields)
+    if isinstance(item, Tensor):
+        raise DTypeError("the items of a dataset are read by some ranks only, so they must be arrays, not Tensors")
+    return as_array(np.asarray(item) if hasattr(item, "__array__") else item)
+
+
+def describe(fields: list[np.ndarray]) -> str:
+    """The dtypes and shapes of one item."""
+    return ", ".join(f"{field.dtype.name}{list(field.shape)}" for field in fields)
+
+
+def unlike(row: int, form: str, other_row: int, other_form: str) -> ShapeError:
+    """The error for two items that cannot be stacked."""
+    return ShapeError(
+        f"the items of a batch need the same fields, dtypes and shapes, but item {row} has {form} and item "
+        f"{other_row} has {other_form}; pad or convert them in the dataset"
+    )
+
+
+def as_source(dataset: Any) -> Columns | Items:
+    """The reader for `dataset`. A list is a list of items, and a tuple or a dict holds columns."""
+    if isinstance(dataset, np.ndarray | tuple | dict):
+        arrays: list[np.ndarray] = []
+        structure = flatten(_as_arrays(dataset), arrays)
+        if arrays:
+            return Columns(structure, arrays)
+    if isinstance(dataset, Tensor) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise DTypeError(
+            f"a dataset is an array, a tuple or dict of arrays, or has __len__ and __getitem__; "
+            f"a {type(dataset).__name__} is none of these"
+        )
+    return Items(dataset)

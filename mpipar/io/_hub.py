@@ -1,0 +1,72 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import importlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mpipar._base.errors import Error
+from mpipar.io._atomic import replace_file
+from mpipar.io._errors import FormatError, MissingFileError
+from mpipar.io._together import PathLike, by_rank_zero, common_path
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional package is not installed."""
+
+
+def hub_package(name: str) -> ModuleType:
+    """A package of the extra `hub`."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise MissingExtraError(f"this needs the package {name}; run: pip install 'mpipar[hub]'") from None
+
+
+def model_folder(name_or_folder: PathLike, patterns: Sequence[str]) -> Path:
+    """The folder itself or, for a name, that of the Hub's cache into which rank 0 has downloaded these files."""
+    path = common_path(name_or_folder)
+    return by_rank_zero(
+        lambda: path if path.is_dir() else _download(os.fspath(name_or_folder), patterns), f"get {path}"
+    )
+
+
+def _download(name: str, patterns: Sequence[str]) -> Path:
+    if name.startswith((".", "/", "~")) or os.path.exists(name):
+        raise MissingFileError(f"there is no folder {name}; name a model's folder, or a model on the Hugging Face Hub")
+    hub = hub_package("huggingface_hub")
+    quiet = not os.isatty(2) and not hub.utils.are_progress_bars_disabled()
+    if quiet:
+        hub.utils.disable_progress_bars()
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # its HTTP client, and so the kinds of error, differ between versions
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise MissingFileError(
+            f"{name} is no folder and cannot be downloaded from the Hugging Face Hub; check the name and the network "
+            f"({reason})"
+        ) from error
+    finally:
+        if quiet:
+            hub.utils.enable_progress_bars()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file of a model's folder."""
+    if not path.exists():
+        raise MissingFileError(f"there is no {path.name} in {path.parent}; every rank must see the model's folder")
+    try:
+        return dict(json.loads(path.read_bytes()).items())
+    except (ValueError, AttributeError) as error:
+        raise FormatError(f"{path} does not hold a JSON object: {error}") from None
+
+
+def write_into(folder: PathLike, name: str, text: str) -> Path:
+    """Write a small file of a model's folder, which is made if need be, and return the folder."""
+    path = common_path(folder)
+    by_rank_zero(lambda: path.mkdir(parents=True, exist_ok=True), f"make the folder {path}")
+    replace_file(path / name, text.encode())
+    return path

@@ -1,0 +1,79 @@
+"""The header of a safetensors file. The `safetensors` package neither tells where a tensor lies nor writes a part."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._sharding.layout import Shape
+from mpipar.io._blocks import Stored
+from mpipar.io._errors import FormatError, listed
+
+METADATA = "__metadata__"
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_NAMES = {dtype: dtypes.short_name(dtype).upper() for dtype in dtypes.SUPPORTED}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+
+def make_header(
+    arrays: Mapping[str, tuple[np.dtype, Shape]], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, Stored]]:
+    """The start of a file of such arrays, and where each lies after it. The widest go first, so all are aligned."""
+    entries: dict[str, Any] = {METADATA: dict(metadata)}
+    places, end = {}, 0
+    for key, (dtype, shape) in sorted(arrays.items(), key=lambda item: (-item[1][0].itemsize, item[0])):
+        places[key] = Stored(end, dtype, shape)
+        end += places[key].nbytes
+        entries[key] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": [places[key].offset, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise FormatError(f"a header may have {_MAX_HEADER_BYTES:,} bytes, not {len(text):,}; save big data as tensors")
+    return len(text).to_bytes(8, "little") + text, places
+
+
+def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The arrays and the metadata of an open file. No size is believed before it is checked against the file's."""
+    size, lead = os.fstat(file.fileno()).st_size, file.read(9)
+    length = int.from_bytes(lead[:8], "little")
+    if lead[8:] != b"{" or length < 2:
+        pickled = " (it looks like a zip or a pickle, which mpipar never opens)" * lead.startswith((b"PK", b"\x80"))
+        raise FormatError(f"{path} is {'not a safetensors file' if size else 'empty'}{pickled}; use one from mp.save")
+    if length > min(size - 8, _MAX_HEADER_BYTES):
+        raise FormatError(f"{path} is truncated or damaged: it has {size:,} bytes and claims a header of {length:,}")
+    try:
+        entries = json.loads(b"{" + file.read(length - 1))
+    except (ValueError, RecursionError):
+        raise FormatError(f"{path} is damaged or not a safetensors file: its header is not JSON") from None
+    metadata = entries.pop(METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
+        raise FormatError(f"{path} is damaged: its {METADATA} must hold only strings")
+    arrays = {key: _stored(entry, 8 + length, f"{path}: {key!r}") for key, entry in entries.items()}
+    if cut := [repr(key) for key, stored in arrays.items() if stored.offset + stored.nbytes > size]:
+        raise FormatError(f"{path} is truncated: it ends after {size:,} bytes, without all of {listed(cut)}")
+    end = 8 + length
+    for key, stored in sorted(arrays.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if stored.offset != end:
+            raise FormatError(f"{path} is damaged: {key!r} does not start where the tensor before it ends")
+        end += stored.nbytes
+    if end != size:
+        raise FormatError(f"{path} is damaged: {size - end:,} bytes follow its last tensor")
+    return arrays, metadata
+
+
+def _stored(entry: Any, start: int, name: str) -> Stored:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
+            type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)
+        ):
+            if dtype not in _DTYPES:
+                raise FormatError(f"{name} has the dtype {dtype!r}, which mpipar lacks; convert it to F32")
+            stored = Stored(start + begin, _DTYPES[dtype], tuple(shape))
+            if len(shape) <= 64 and stored.nbytes == end - begin:
+                return stored
+            raise FormatError(f"{name} is damaged: {dtype} of shape {shape[:16]} does not take {end - begin:,} bytes")
+    raise FormatError(f"{name} is damaged: it needs a dtype, a shape and two data_offsets of possible sizes")

@@ -1,0 +1,69 @@
+"""A text file as tokens that no rank holds in memory."""
+
+import platform
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from mpipar._graph.context import now
+from mpipar.io._decoding import pieces
+from mpipar.io._errors import FormatError
+from mpipar.io._together import PathLike, agree, common_path, shared, together
+from mpipar.io._tokenizer import Tokenizer
+
+_UP_TO_A_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+def load_text(path: PathLike, tokenizer: Tokenizer | None = None, encoding: str | None = None) -> np.ndarray:
+    """The tokens of a text file, as a read-only memory map. One rank on each host reads the file.
+
+    A byte-order mark, UTF-16 or UTF-32, Windows or old Mac line ends, and gzip, bzip2 or xz all give the tokens of the
+    plain file. Unless the file is already its own tokens, they are written to the host's temporary folder.
+
+    Args:
+        path: The file.
+        tokenizer: By default, the bytes of UTF-8.
+        encoding: For text in an older encoding, such as `"cp1252"`, which is never guessed.
+    """
+    path, tokenizer = common_path(path), tokenizer or Tokenizer()
+    rank, doing = now.engine.rank, f"read {path}"
+    reader = rank if now.engine.records else shared(platform.node(), doing).index(platform.node())
+    with ExitStack() as stack:
+        source = path
+        with together(doing):
+            if rank == reader and not (tokenizer._model is None and _is_plain(path, encoding)):
+                copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="mpipar-tokens-"))
+                copy.writelines(tokenizer.encode(piece).data for piece in _whole_words(pieces(path, encoding)))
+                copy.flush()
+                source = Path(copy.name)
+        source = shared(source, doing)[reader]
+        with together(doing):
+            if not source.stat().st_size:
+                raise FormatError(f"{path} is empty; name a file that has text in it")
+            tokens = np.memmap(source, tokenizer.encode("").dtype, "r")
+    agree(len(tokens), f"the length of {path}", "every host needs the same file")
+    return tokens
+
+
+def _is_plain(path: Path, encoding: str | None) -> bool:
+    """Whether the file's bytes are the UTF-8 of its text."""
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        same = all(file.read(len(data)) == data for data in map(str.encode, pieces(path, encoding)))
+        return same and not file.read(1)
+
+
+def _whole_words(texts: Iterator[str]) -> Iterator[str]:
+    """The same text, cut only where a word meets white space, which no token of GPT-2 spans."""
+    rest = ""
+    for text in texts:
+        found = _UP_TO_A_WORD_END.match(text)
+        end = found.end() if found else len(text)
+        yield rest + text[:end]
+        rest = text[end:]
+    yield rest
