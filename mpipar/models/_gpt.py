@@ -1,20 +1,23 @@
 """GPT-2's architecture."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mpipar import nn, random
+from mpipar import nn
 from mpipar._base.errors import ArgumentError, ShapeError, ShardingError
 from mpipar._sharding.placements import Placements, Shard
 from mpipar._tensor.gradients import no_grad
-from mpipar._tensor.jit import jit
+from mpipar._tensor.jit import Jitted, jit
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.operands import Operand, as_tensor
 from mpipar._tensor.ops.activations import gelu
 from mpipar._tensor.ops.attention import attention
 from mpipar._tensor.tensor import Tensor
+from mpipar.io._together import PathLike
+from mpipar.models import _generate, _pretrained
 from mpipar.nn._parallelize import parallelize
 
 _STD = 0.02
@@ -100,6 +103,7 @@ class GPT(nn.Module):
         self.embed = Embed(vocab_size, context, width, dropout)
         self.blocks = [Block(width, heads, layers, dropout) for _ in range(layers)]
         self.head = Head(self.embed.tokens.weight)
+        self._config: dict[str, Any] = {}
         if mesh is not None:
             self._lay_out(mesh)
 
@@ -125,23 +129,74 @@ class GPT(nn.Module):
         tokens = as_tensor(tokens)
         if tokens.ndim != 2 or tokens.shape[1] > self.context:
             raise ShapeError(f"GPT takes tokens of shape [batch, at most {self.context}], not {list(tokens.shape)}")
+        return self.head(self._vectors(tokens))
+
+    def _vectors(self, tokens: Tensor) -> Tensor:
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x)
-        return self.head(x)
+        return x
 
-    def generate(self, prompt: Any, max_new_tokens: int, temperature: float = 1.0) -> np.ndarray:
-        """`prompt`, a sequence of tokens, continued."""
-        tokens = list(prompt)
+    @cached_property
+    def _next_logits(self) -> Jitted:
+        def next_logits(window: Tensor, last: Tensor) -> Tensor:
+            rows, length = window.shape
+            return self.head(self._vectors(window).reshape(-1, self.width).take(last + length * np.arange(rows), 0))
 
-        @jit
-        def choose(window: Tensor, last: Tensor) -> Tensor:
-            return random.categorical(self(window)[0].take(last, 0) / temperature)
+        return jit(next_logits)
 
-        with no_grad():
-            for _ in range(max_new_tokens):
-                recent = tokens[-self.context :]
-                window = np.zeros((1, self.context), np.int64)
-                window[0, : len(recent)] = recent
-                tokens.append(choose(window, np.array(len(recent) - 1)).item())
-        return np.array(tokens)
+    def generate(self, prompt: Any, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None) -> Any:
+        """Continue a prompt, without dropout. Every rank gets the same tokens, and so does every mesh.
+
+        Args:
+            prompt: A sequence of tokens, or a batch of such sequences, which may differ in length. The model sees
+                the last `context` tokens of each.
+            max_new_tokens: The number of tokens to add.
+            temperature: Divides the logits before a token is drawn from the random stream. 0 is greedy.
+            top_k: Draw only from this many of the likeliest tokens.
+
+        Returns:
+            The prompt and its continuation as an array. For a batch it has a row for each prompt, or is a list of
+            arrays if their lengths differ.
+        """
+        rows, is_batch = _generate.as_prompts(prompt, self.vocab_size)
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            with no_grad():
+                _generate.extend(rows, self._next_logits, self.context, max_new_tokens, temperature, top_k)
+        finally:
+            for module, mode in modes:
+                module.train(mode)
+        if len(set(map(len, rows))) > 1:
+            return [np.array(row) for row in rows]
+        return np.array(rows if is_batch else rows[0])
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: PathLike, mesh: ProcessMesh | None = None, *, dropout: float | None = None
+    ) -> "GPT":
+        """A GPT-2 that `transformers` saved, in float32 and in eval mode. Each rank reads only its blocks.
+
+        Args:
+            name_or_folder: A folder, or a name on the Hugging Face Hub, which rank 0 downloads (extra `hub`).
+            mesh: Lay the model out over its `tp` and `pp` axes.
+            dropout: For train mode. By default the model's `resid_pdrop`.
+        """
+        config = _pretrained.read_config(name_or_folder)
+        vocab_size, context, width, layers, heads = (config[key] for key in _pretrained.SIZES)
+        dropout = config["resid_pdrop"] if dropout is None else dropout
+        model = cls(vocab_size, context, width, layers, heads, dropout, mesh)
+        model._config = config
+        for module in model.modules():
+            if isinstance(module, nn.LayerNorm):
+                module.eps = config["layer_norm_epsilon"]
+        _pretrained.load_weights(name_or_folder, model.state_dict())
+        return model.eval()
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write `config.json` and `model.safetensors`, for `from_pretrained` or for `transformers`."""
+        sizes = self.vocab_size, self.context, self.width, len(self.blocks), self.heads
+        config = self._config | dict(zip(_pretrained.SIZES, sizes)) | {"layer_norm_epsilon": self.head.norm.eps}
+        config |= dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), self.embed.dropout.p)
+        _pretrained.save_folder(folder, config, self.state_dict())
