@@ -4,6 +4,7 @@ import mpipar._tensor.dispatch as _dispatch  # these two give Tensor its NumPy p
 import mpipar._tensor.ops.subscripts as _subscripts
 from mpipar import linalg
 from mpipar._tensor.creation import eye
+from mpipar._tensor.local_map import local_map
 from mpipar._tensor.ops.activations import leaky_relu, silu, softplus
 from mpipar._tensor.ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._tensor.ops.convolution import avg_pool2d, conv2d, max_pool2d

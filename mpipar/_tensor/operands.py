@@ -48,9 +48,9 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
     """The operands in their common dtype, which is a float if `floating`. Scalars never widen a float tensor."""
     values = [read(x) if isinstance(x, Tensor) else None if is_scalar(x) else as_value(x) for x in operands]
     first = values[0]
-    if first is not None and all([v is not None and v.type.dtype is first.type.dtype for v in values]):
-        if not floating or first.type.dtype in dtypes.FLOATS:
-            return values  # type: ignore[return-value]
+    suits = first is not None and (not floating or first.type.dtype in dtypes.FLOATS) and first.type
+    if suits and all([v is not None and v.type.dtype is suits.dtype for v in values]):
+        return values  # type: ignore[return-value]
     present = {value.dtype for value in values if value is not None}
     if present.isdisjoint(dtypes.FLOATS):
         present |= {_scalar_dtype(x, present) for x, value in zip(operands, values) if value is None}

@@ -7,10 +7,11 @@ from typing import Any
 from mpipar._base.dtypes import float32
 from mpipar._tensor.microbatch import microbatch
 from mpipar._tensor.operands import Operand
-from mpipar._tensor.ops.activations import dropout
+from mpipar._tensor.ops.activations import dropout, gelu, relu
 from mpipar._tensor.ops.indexing import checked, take
-from mpipar._tensor.ops.norms import layer_norm
+from mpipar._tensor.ops.norms import layer_norm, rms_norm
 from mpipar._tensor.ops.products import matmul
+from mpipar._tensor.ops.shapes import flatten
 from mpipar._tensor.tensor import Tensor
 from mpipar.nn import _initial
 from mpipar.nn._module import Module, Parameter
@@ -63,6 +64,48 @@ class LayerNorm(Module):
     def forward(self, x: Operand) -> Tensor:
         """Normalise `x`."""
         return layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    """`mp.rms_norm` over the last dims, with a `weight` of their shape."""
+
+    def __init__(self, shape: int | Sequence[int], eps: float = 1e-6, *, dtype: Any = float32) -> None:
+        self.weight = Parameter(_initial.constant(shape, 1, dtype))
+        self.eps = eps
+
+    def forward(self, x: Operand) -> Tensor:
+        """Normalise `x`."""
+        return rms_norm(x, self.weight, self.eps)
+
+
+class ReLU(Module):
+    """`mp.relu`."""
+
+    def forward(self, x: Operand) -> Tensor:
+        """`max(x, 0)`."""
+        return relu(x)
+
+
+class GELU(Module):
+    """`mp.gelu`, in its tanh form unless `approximate` is `"none"`."""
+
+    def __init__(self, approximate: str = "tanh") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Operand) -> Tensor:
+        """The GELU of `x`."""
+        return gelu(x, self.approximate)
+
+
+class Flatten(Module):
+    """`mp.flatten`, by default of all dims but the batch."""
+
+    def __init__(self, start_axis: int = 1, end_axis: int = -1) -> None:
+        self.start_axis, self.end_axis = start_axis, end_axis
+
+    def forward(self, x: Operand) -> Tensor:
+        """Merge the dims."""
+        return flatten(x, self.start_axis, self.end_axis)
 
 
 class Dropout(Module):

@@ -84,8 +84,8 @@ def conv2d(
     groups = as_integer(groups, "groups", least=1)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ShapeError(
-            "conv2d needs images [batch, channels, height, width] and filters [a multiple of groups, channels / groups, "
-            f"height, width], not {x.shape} and {weight.shape} with groups={groups}"
+            "conv2d needs images [batch, channels, height, width] and filters [a multiple of groups, "
+            f"channels / groups, height, width], not {x.shape} and {weight.shape} with groups={groups}"
         )
     filters, depth, height, width = weight.shape
     if shift and shift[0].shape != (filters,):
