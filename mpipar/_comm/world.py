@@ -1,20 +1,38 @@
 """This process's place in the job, and the waiting that all communication goes through."""
 
+import math
 import os
-import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from types import TracebackType
-from typing import Any, Protocol
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from mpipar._base.errors import MismatchError
-from mpipar._base.location import user_line
+from mpipar._base.digest import text_digest
+from mpipar._base.errors import CommunicationError, MismatchError
+from mpipar._base.location import user_frame, user_line
+from mpipar._comm.abort import abort, say
+from mpipar._comm.journal import Journal, blame
+from mpipar._comm.launcher import start_mpi
+from mpipar._comm.status import Call, State, Status
+from mpipar._comm.verdict import name_ranks, sides
+from mpipar._comm.watchdog import LOOK_SECONDS, Watchdog
 
-_SPIN_SECONDS = 2e-3
+_SPIN_SECONDS = 0.5
+_YIELD_SECONDS = 2e-3
+"""With more ranks than cores, a waiting rank yields its core for this long instead of spinning. Then both nap."""
 _NAP_SECONDS = 1e-4
+_QUIET_SECONDS = 0.5
+"""A shorter wait does not involve the watchdog."""
+_LEAST_START_SECONDS = 30.0
+_UNCOMPARED_CALLS = 512
+"""Ranks compare their histories after this many calls at the latest, which bounds the journal."""
+_CONTROL_WIDTH = 2
+"""Every control message has one size, so that two which pair up by mistake are still a valid MPI call."""
+
+_name_digest = lru_cache(maxsize=256)(text_digest)
 
 
 class Pending(Protocol):
@@ -23,8 +41,8 @@ class Pending(Protocol):
     def test(self) -> bool:
         """Make progress, and say whether it is complete."""
 
-    def peers(self) -> Iterable[int]:
-        """The ranks that it involves."""
+    def peers(self) -> Collection[int]:
+        """The ranks that it waits for."""
 
 
 class World:
@@ -32,34 +50,44 @@ class World:
 
     Every rank calls `begin` for every communicating call, even one in which it has no part. The tags of a call
     come from a hash of all calls so far, so messages pair up only between ranks that agree on the whole history.
+    Ranks that do not agree wait, and the watchdog finds out why.
     """
 
-    def __init__(self, comm: Any = None, timeout: float | None = None) -> None:
-        from mpi4py import MPI
+    started = False
+    """Whether this process has made one."""
 
-        self.MPI = MPI
-        self.comm = (MPI.COMM_WORLD if comm is None else comm).Dup()
+    def __init__(self, comm: Any = None, timeout: float = math.inf) -> None:
+        MPI = self.MPI = start_mpi(is_own_world=comm is None)
+        self.timeout, self.is_forked = timeout, False
+        self.comm = self._duplicate(MPI.COMM_WORLD if comm is None else comm)
+        World.started = True
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
-        self.timeout = timeout
         self.tag_limit: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
-        self.calls = self.history = 0
+        self.history = 0
         self.in_flight: dict[Pending, None] = {}
+        self._interrupted: list[Pending] = []
         self._groups: dict[tuple[int, ...], Any] = {}
+        self._group_comm = self.comm.Dup()
+        self._journal = Journal()
+        self._entries, self._room = self._journal.entries, _UNCOMPARED_CALLS
+        self._watchdog = Watchdog(self.comm.Dup(), self._journal)
 
         node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.node_rank: int = node.rank
         self.node_cores: list[frozenset[int]] = node.allgather(_allowed_cores())
         node.Free()
         self.is_crowded = len(self.node_cores) > len(frozenset().union(*self.node_cores))
-        if comm is None and self.size > 1:
-            sys.excepthook = self._abort_on_exception
+        os.register_at_fork(after_in_child=self._on_fork)
 
     def begin(self, digest: int, what: object) -> int:
         """Count one communicating call, which `str(what)` describes, and return the base of its tags."""
-        self.calls += 1
-        self.history = hash((self.history, digest))
-        return self.history
+        self.history = history = hash((self.history, digest))
+        frame = user_frame()
+        self._entries.append((history, what, frame.f_code, frame.f_lasti) if frame else (history, what, None, 0))
+        if len(self._entries) > self._room:
+            self._compare([])
+        return history
 
     def progress(self) -> None:
         """Move all started transfers along without waiting."""
@@ -67,38 +95,30 @@ class World:
             pending.test()
 
     def wait(self, pending: Pending) -> None:
-        """Block until `pending` is complete. With more ranks than cores, leave the core to a rank that can use it."""
+        """Block until `pending` is complete, or end the job if it never will be."""
         self.in_flight.pop(pending, None)
-        if pending.test():
-            return
-        started = time.perf_counter()
-        while not pending.test():
-            if self.in_flight:
-                self.progress()
-            if time.perf_counter() - started > (_SPIN_SECONDS if self.is_crowded else 100 * _SPIN_SECONDS):
-                time.sleep(_NAP_SECONDS)
-            elif self.is_crowded:
-                os.sched_yield()
+        if not pending.test():
+            self._wait(pending)
 
     def extremes(self, numbers: Iterable[int], what: str) -> tuple[list[int], list[int]]:
-        """The least and the greatest of each of `numbers` over all ranks. Also a barrier."""
+        """The least and the greatest of each of `numbers` over all ranks, which must pass one `what`. A barrier too."""
         numbers = list(numbers)
         if self.size == 1:
             return numbers, numbers
-        both = np.zeros((2, 1 + _CONTROL_WIDTH), np.int64)
-        both[0, : 1 + len(numbers)] = [self.begin(len(numbers), what), *numbers]
-        both[1] = ~both[0]
-        self.wait(_Control(self, self.comm.Iallreduce(self.MPI.IN_PLACE, both, self.MPI.MAX)))
-        greatest, least = both[0].tolist(), (~both[1]).tolist()
-        if least[0] != greatest[0]:
-            raise MismatchError(f"ranks have made different calls up to {what} at {user_line()}")
-        return least[1 : 1 + len(numbers)], greatest[1 : 1 + len(numbers)]
+        self.begin(_name_digest(what) + len(numbers), what)
+        return self._compare(numbers)
 
     def agree(self, digest: int, what: str, cure: str) -> None:
         """Raise on every rank unless all have the same `digest`."""
-        least, greatest = self.extremes([digest], what)
+        if self.size == 1:
+            return
+        self.begin(0, f"a comparison of {what}")
+        least, greatest = self._compare([digest])
         if least != greatest:
-            raise MismatchError(f"ranks disagree on {what} at {user_line()}; {cure}")
+            views = self.comm.allgather(Call(digest, what, user_line()))
+            versions = {digest: f"version {n}" for n, digest in enumerate(dict.fromkeys(v.history for v in views), 1)}
+            shown = sides(enumerate(v._replace(what=f"{versions[v.history]} of {v.what}") for v in views))
+            raise MismatchError(f"ranks disagree on {views[0].what}; {cure}\n{shown}")
 
     def share(self, item: Any, what: str) -> list[Any]:
         """Every rank's small Python `item`, such as a shape or an error. Tensors never travel this way."""
@@ -110,27 +130,132 @@ class World:
     def group(self, ranks: tuple[int, ...]) -> Any:
         """An mpi4py communicator of `ranks`, all of which must ask. Cached: MPI has only about 2,000 to give."""
         if ranks not in self._groups:
-            self._groups[ranks] = self.comm.Create_group(self.comm.group.Incl(ranks))
+            comm, tag = self._group_comm, hash(ranks) % self.tag_limit
+            others = [rank for rank in ranks if rank != self.rank]
+            greetings = [call(bytearray(), rank, tag) for call in (comm.Irecv, comm.Isend) for rank in others]
+            at = Call(self.history, f"mesh.comm() of {name_ranks(ranks)}", user_line())
+            self._wait(_Requests(greetings, others * 2), Status(self.rank, State.GROUPS, self._journal.count, at))
+            members = self.comm.group.Incl(ranks)
+            try:
+                self._groups[ranks] = self.comm.Create_group(members)
+            except self.MPI.Exception as error:
+                raise CommunicationError(
+                    f"MPI has no communicators left after {len(self._groups)} for mesh.comm(); use fewer sets of ranks"
+                ) from error
+            finally:
+                members.Free()
         return self._groups[ranks]
 
-    def _abort_on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        sys.stdout.flush()
-        sys.stderr.write(f"rank {self.rank} of {self.size} failed:\n{''.join(traceback.format_exception(error))}")
-        sys.stderr.flush()
-        self.comm.Abort(1)
+    def abandon(self, error: BaseException) -> None:
+        """Give up the latest call half way because of `error`. Ends the job unless every rank does the same."""
+        if self.size == 1:
+            return
+        self.begin(hash(tuple(sorted(line for _, line in traceback.walk_tb(error.__traceback__)))), "giving up")
+        self._compare([], self._failure(State.GAVE_UP, error, 1))
+        for pending in list(self.in_flight):
+            self.wait(pending)
+
+    def fail(self, error: BaseException, code: int) -> None:
+        """Report an uncaught error once. Returns only if all ranks have failed and can exit in order."""
+        unfinished = [*self.in_flight, *self._interrupted]
+        status = self._failure(State.FAILED, error, code)
+        self._watchdog.inquire(status._replace(peers=range(self.size) if unfinished else ()), may_return=True)
+
+    def end_job(self, what: str, where: str, details: str) -> NoReturn:
+        """End the job with one report of a failure, however many ranks have it."""
+        at = Call(self.history, what, where)
+        self._watchdog.end_job(Status(self.rank, State.FAILED, self._journal.count, at, code=1, trace=details))
+
+    def leave(self, what: str, where: str, code: int) -> None:
+        """Return once all ranks are leaving after the same calls, or end the job."""
+        at = Call(self.history, what, where)
+        self._watchdog.leave(Status(self.rank, State.LEFT, self._journal.count, at, code=code))
+
+    def _wait(self, pending: Pending, status: Status | None = None) -> None:
+        started, look, has_told = time.perf_counter(), _QUIET_SECONDS, False
+        is_crowded, eager_seconds = self.is_crowded, _YIELD_SECONDS if self.is_crowded else _SPIN_SECONDS
+        try:
+            while not pending.test():
+                if self.in_flight:
+                    self.progress()
+                waited = time.perf_counter() - started
+                if waited > look:
+                    status = (status or self._waiting())._replace(
+                        peers=pending.peers(), waited=waited, is_overdue=waited > self.timeout
+                    )
+                    if not has_told:
+                        self._watchdog.tell(status)
+                    self._watchdog.look(status)
+                    look, has_told = waited + LOOK_SECONDS, True
+                elif waited > eager_seconds:
+                    time.sleep(_NAP_SECONDS)
+                elif is_crowded:
+                    os.sched_yield()
+        except BaseException:
+            self._interrupted.append(pending)  # MPI may still write to its buffers
+            raise
+
+    def _compare(self, numbers: list[int], status: Status | None = None) -> tuple[list[int], list[int]]:
+        """The extremes of `numbers`, once all ranks have arrived with the same history."""
+        if self.is_forked:
+            raise CommunicationError(
+                f"{user_line()} communicates in a forked child of rank {self.rank}, which has no place in the job; "
+                "hand the child NumPy arrays, or start it with the 'spawn' method"
+            )
+        both = np.zeros((2, 1 + _CONTROL_WIDTH), np.int64)
+        both[0, : 1 + len(numbers)] = [self.history, *numbers]
+        both[1] = ~both[0]
+        self._wait(_Collective(self.comm.Iallreduce(self.MPI.IN_PLACE, both, self.MPI.MAX), self.size), status)
+        greatest, least = both[0].tolist(), (~both[1]).tolist()
+        if least[0] != greatest[0]:
+            self._watchdog.end_job(status or self._waiting())
+        self._journal.forget()
+        return least[1 : 1 + len(numbers)], greatest[1 : 1 + len(numbers)]
+
+    def _waiting(self) -> Status:
+        return Status(self.rank, State.WAITS, self._journal.count, self._journal.latest())
+
+    def _failure(self, state: State, error: BaseException, code: int) -> Status:
+        at = Call(self.history, "".join(traceback.format_exception_only(error)).strip(), blame(error))
+        trace = "".join(traceback.format_exception(error))
+        return Status(self.rank, state, self._journal.count, at, code=code, trace=trace)
+
+    def _duplicate(self, comm: Any) -> Any:
+        """The first call that needs all ranks, for which there is no watchdog yet."""
+        duplicate, request = comm.Idup()
+        started, limit = time.perf_counter(), max(self.timeout, _LEAST_START_SECONDS)
+        while not request.Test():
+            time.sleep(_NAP_SECONDS)
+            if time.perf_counter() - started > limit + min(comm.rank, 10):  # so that the first rank speaks for all
+                say(
+                    f"mpipar: timed out after {limit:.0f} s: rank {comm.rank} waits at {user_line()} for the others "
+                    "to start mpipar. Call mp.init() on every rank, before anything that only some ranks do."
+                )
+                abort(1)
+        return duplicate
+
+    def _on_fork(self) -> None:
+        self.is_forked, self._room = True, 0
 
 
-_CONTROL_WIDTH = 2
-"""Every control message has one size, so that two which pair up by mistake are still a valid MPI call."""
-
-
-class _Control:
-    def __init__(self, world: World, request: Any) -> None:
-        self.test: Callable[[], bool] = request.Test
-        self._size = world.size
+class _Collective:
+    def __init__(self, request: Any, size: int) -> None:
+        self.test, self._size = request.Test, size
 
     def peers(self) -> range:
         return range(self._size)
+
+
+class _Requests:
+    def __init__(self, requests: Sequence[Any], peers: Sequence[int]) -> None:
+        self._open = list(zip(requests, peers))
+
+    def test(self) -> bool:
+        self._open = [(request, peer) for request, peer in self._open if not request.Test()]
+        return not self._open
+
+    def peers(self) -> set[int]:
+        return {peer for _, peer in self._open}
 
 
 def _allowed_cores() -> frozenset[int]:

@@ -1,14 +1,20 @@
 """Starts MPI when it is first needed, and shares a node's cores among its ranks."""
 
 import os
+from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import threadpoolctl
 
 from mpipar._base.errors import ArgumentError, CommunicationError
+from mpipar._comm.exits import Exits
+from mpipar._comm.launcher import running_mpi
+from mpipar._comm.shared_memory import unlink_segments
 from mpipar._comm.world import World
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_TIMEOUT_SECONDS = 600
 
 
 class Session:
@@ -17,10 +23,26 @@ class Session:
     def __init__(self, comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ArgumentError(f"threads must be a whole number of at least 1, or None, not {threads!r}")
-        self.world = World(comm, timeout)
+        if comm is not None and not ((MPI := running_mpi()) and isinstance(comm, MPI.Intracomm) and comm):
+            raise ArgumentError(f"comm must be an mpi4py intracommunicator that this process is in, not {comm!r}")
+        self.world = World(comm, _timeout(timeout))
+        if comm is None:
+            unlink_segments()
+            if self.world.size > 1:
+                Exits(self.world)
         # The order of a threaded sum depends on the count, so replicas stay bit-identical only if all use the same.
-        self.threads = self.world.extremes([threads or _fair_share(self.world)], "init")[0][0]
+        self.threads = self.world.extremes([threads or _fair_share(self.world)], "the start of mpipar")[0][0]
         threadpoolctl.threadpool_limits(self.threads)
+
+
+def _timeout(given: float | None) -> float:
+    text = os.environ.get("MPIPAR_TIMEOUT") or _TIMEOUT_SECONDS
+    with suppress(ValueError):
+        seconds = float(text) if given is None else given
+        if isinstance(seconds, Real) and seconds > 0:
+            return float(seconds)
+    name, value = ("MPIPAR_TIMEOUT", text) if given is None else ("timeout", given)
+    raise ArgumentError(f"{name} must be a number of seconds above 0, or inf for no limit, not {value!r}")
 
 
 def _fair_share(world: World) -> int:
@@ -46,4 +68,9 @@ def session() -> Session:
     if _session is None:
         start()
     assert _session is not None
+    return _session
+
+
+def running() -> Session | None:
+    """The session, if one has started."""
     return _session
