@@ -1,0 +1,62 @@
+"""`mindspore.nn`."""
+
+from mpipar.compat._foreign import uncovered
+from mpipar.compat.mindspore._cell import Cell, CellList, Composite, MicroBatchInterleaved, SequentialCell
+from mpipar.compat.mindspore._layers import (
+    GELU,
+    AvgPool2d,
+    BatchNorm2d,
+    Conv2d,
+    CrossEntropyLoss,
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    L1Loss,
+    LayerNorm,
+    LogSoftmax,
+    LossBase,
+    MaxPool2d,
+    MSELoss,
+    ReLU,
+    Sigmoid,
+    Softmax,
+    SoftmaxCrossEntropyWithLogits,
+    Tanh,
+)
+from mpipar.compat.mindspore._training import SGD, Adam, Momentum, Optimizer, TrainOneStepCell, WithLossCell
+
+__all__ = [
+    "Adam",
+    "AvgPool2d",
+    "BatchNorm2d",
+    "Cell",
+    "CellList",
+    "Composite",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GELU",
+    "L1Loss",
+    "LayerNorm",
+    "LogSoftmax",
+    "LossBase",
+    "MSELoss",
+    "MaxPool2d",
+    "MicroBatchInterleaved",
+    "Momentum",
+    "Optimizer",
+    "ReLU",
+    "SGD",
+    "SequentialCell",
+    "Sigmoid",
+    "Softmax",
+    "SoftmaxCrossEntropyWithLogits",
+    "Tanh",
+    "TrainOneStepCell",
+    "WithLossCell",
+]
+__getattr__ = uncovered("mindspore.nn")
