@@ -72,7 +72,7 @@ def train(args: argparse.Namespace) -> None:
 
     if args.plan:
         plan = step.plan(next(iter(loader)))
-        return mp.print(plan) if args.plan == "-" or mp.rank() > 0 else plan.save(args.plan)
+        return mp.print(plan) if args.plan == "-" else plan.save(args.plan)
 
     state, done = {"model": model, "optimizer": optimizer, "loader": loader}, 0
     sizes = f"--layers {len(model.blocks)} --width {model.width} --heads {model.heads} --sequence {args.sequence}"
@@ -147,6 +147,8 @@ def arguments() -> argparse.Namespace:
     parser.set_defaults(**({"batch": 4, "lr": 1e-4} if args.pretrained else {"batch": 32, "lr": 3e-3}))
     args = parser.parse_args()
     require(args.micro_batches <= args.batch, f"{args.batch} rows cannot make {args.micro_batches} micro-batches")
+    files = [os.path.realpath(path) for path in (args.data, args.log, args.checkpoint, args.profile, args.plan) if path]
+    require(len(set(files)) == len(files), "two flags name the same file, and one would overwrite the other")
     if path := args.checkpoint:
         require(args.resume or not path.exists(), f"{path} exists; go on with --resume, or delete it to start again")
         require(os.access(path.parent, os.W_OK), f"cannot write {path}: its folder is missing or read-only")

@@ -93,4 +93,4 @@ def _write_block(descriptor: int, offset: int, dtype: np.dtype, shape: Shape, bo
     for position, run in zip(starts.flat, runs):
         done = 0
         while done < len(run):
-            done += os.pwrite(descriptor, run[done:], position + done)
+            done += os.pwrite(descriptor, run[done:].data, int(position) + done)

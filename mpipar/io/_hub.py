@@ -37,10 +37,10 @@ def model_folder(name_or_folder: PathLike, patterns: Sequence[str]) -> Path:
 def _download(name: str, patterns: Sequence[str]) -> Path:
     if name.startswith((".", "/", "~")) or os.path.exists(name):
         raise MissingFileError(f"there is no folder {name}; name a model's folder, or a model on the Hugging Face Hub")
-    hub = hub_package("huggingface_hub")
-    quiet = not os.isatty(2) and not hub.utils.are_progress_bars_disabled()
+    hub, display = hub_package("huggingface_hub"), hub_package("huggingface_hub.utils")
+    quiet = not os.isatty(2) and not display.are_progress_bars_disabled()
     if quiet:
-        hub.utils.disable_progress_bars()
+        display.disable_progress_bars()
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # its HTTP client, and so the kinds of error, differ between versions
@@ -51,7 +51,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
         ) from error
     finally:
         if quiet:
-            hub.utils.enable_progress_bars()
+            display.enable_progress_bars()
 
 
 def read_json(path: Path) -> dict[str, Any]:

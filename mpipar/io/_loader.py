@@ -1,7 +1,6 @@
 """The DataLoader."""
 
 from collections.abc import Iterator, Mapping
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +61,7 @@ class DataLoader:
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        if not isinstance(global_batch, Integral) or global_batch < 1 or not isinstance(seed, Integral):
+        if not all(isinstance(number, int | np.integer) for number in (global_batch, seed)) or global_batch < 1:
             raise ArgumentError(f"global_batch (1 or more) and seed are whole numbers, not {global_batch!r}, {seed!r}")
         self._batch, self._shuffle, self._seed = int(global_batch), bool(shuffle), int(seed)
         self._least = self._batch if drop_last else 1

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,8 @@ def as_prompts(prompt: Any, vocab_size: int) -> tuple[list[list[int]], bool]:
     except (TypeError, LookupError):
         rows = [[]]
     if not all(
-        row and all(isinstance(token, Integral) and 0 <= int(token) < vocab_size for token in row) for row in rows
+        row and all(isinstance(token, int | np.integer) and 0 <= int(token) < vocab_size for token in row)
+        for row in rows
     ):
         raise ArgumentError(f"a prompt is one or more tokens from 0 to {vocab_size - 1}; encode text with a tokenizer")
     return [[int(token) for token in row] for row in rows], is_batch
@@ -41,11 +41,11 @@ def extend(
 
     Rows are padded on the right, where causal attention does not look, to a power of two: few shapes are compiled.
     """
-    if not isinstance(count, Integral) or count < 0:
+    if not isinstance(count, int | np.integer) or count < 0:
         raise ArgumentError(f"max_new_tokens is a whole number of at least 0, not {count!r}")
-    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+    if not isinstance(temperature, int | float | np.number) or not 0 <= temperature < math.inf:
         raise ArgumentError(f"temperature is 0, for the likeliest token, or a positive number, not {temperature!r}")
-    if top_k is not None and (not isinstance(top_k, Integral) or top_k < 1):
+    if top_k is not None and (not isinstance(top_k, int | np.integer) or top_k < 1):
         raise ArgumentError(f"top_k is a whole number of at least 1, or None, not {top_k!r}")
     for _ in range(count):
         recent = [row[-context:] for row in rows]

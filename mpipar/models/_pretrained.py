@@ -72,7 +72,7 @@ def read_config(name_or_folder: PathLike) -> dict[str, Any]:
     path = model_folder(name_or_folder, [_CONFIG]) / _CONFIG
     with together(f"read {path}"):
         config = SIZES | _NUMBERS | read_json(path)
-        wrong = [key for key in SIZES if type(config[key]) is not int or not 0 < config[key] < 2**31]
+        wrong = [key for key in SIZES if type(config[key]) is not int or not 0 < config[key] <= 1000 * SIZES[key]]
         wrong += [key for key in _NUMBERS if not isinstance(config[key], int | float)]
         allowed = _FIXED | {"n_inner": (None, None if wrong else 4 * config["n_embd"])}
         wrong += [key for key, values in allowed.items() if config.get(key, values[0]) not in values]
