@@ -18,7 +18,7 @@ def _reduction(operator: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axis=(), *, keep_dims=False: operator(x, all_if_empty(axis), keepdims=keep_dims)
 
 
-_SAME = {
+_SAME: dict[str, Callable[..., Any]] = {
     "Add": mp.add,
     "TensorAdd": mp.add,
     "Sub": mp.subtract,
@@ -72,7 +72,7 @@ _SAME = {
     "Zeros": mp.zeros,
     "Ones": mp.ones,
 }
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Sum": mp.sum,
     "Mean": mp.mean,
     "Max": mp.max,
@@ -136,17 +136,15 @@ def BatchMatMul(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool 
 
 @register
 class MatMul(Primitive):
-    """It also takes two identical strategies that span the world, and then cuts its result that way."""
+    """Without transposes it also takes two identical strategies that span the world, and then cuts its result that way."""
 
     compute = staticmethod(BatchMatMul)
 
     def _sharded(self, strategy: Any, out_strategy: Any) -> Callable[..., Any]:
         match strategy:
             case [[int(rows), int(columns)], [same_rows, same_columns]] if (rows, columns) == (same_rows, same_columns):
-                flips = [-1 if self._function.keywords.get(f"transpose_{side}") else 1 for side in "ab"]
-                (m, k), (inner, n) = ((rows, columns)[::flip] for flip in flips)
-                if rows * columns == mp.world_size() and min(rows, columns) > 0 and (k != inner or m * n > 1):
-                    strategy = (rows, 1)[:: flips[0]], (1, columns)[:: flips[1]]
+                if rows > 0 and rows * columns == mp.world_size() and not any(self._function.keywords.values()):
+                    strategy = (rows, 1), (1, columns)
         return super()._sharded(strategy, out_strategy)
 
 
