@@ -25,10 +25,11 @@ class _Overlay:
         caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", os.environ.get("HF_HOME") or folder
         self._folder, self._free = folder, tuple(os.path.realpath(path) + os.sep for path in (folder, *caches))
         self._copies: dict[str, str] = {}
+        self._allowing = False
 
     def protects(self, path: Any) -> bool:
         """All but open files, devices, the temporary folder and caches of downloads."""
-        if not isinstance(path, str | bytes | os.PathLike) or path == ":memory:":
+        if self._allowing or not isinstance(path, str | bytes | os.PathLike) or path == ":memory:":
             return False
         real = os.path.realpath(os.fsdecode(path))
         is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
@@ -42,7 +43,14 @@ class _Overlay:
 
     def skipping(self, function: Callable[..., Any], paths: int) -> Callable[..., Any]:
         """`function`, which does nothing if one of its first `paths` arguments is protected."""
-        return lambda *args, **kwargs: None if any(map(self.protects, args[:paths])) else function(*args, **kwargs)
+
+        def skipped(*args: Any, **kwargs: Any) -> None:
+            named = [kwargs[key] for key in ("path", "src", "dst") if key in kwargs]
+            if not any(map(self.protects, [*args[:paths], *named])):
+                with patch.object(self, "_allowing", True):  # rmtree names files relative to an open folder
+                    function(*args, **kwargs)
+
+        return skipped
 
     def _instead(self, path: Any, writes: bool, keeps: bool) -> Any:
         if not self.protects(path):
