@@ -24,6 +24,7 @@ class Tokenizer:
     def __init__(self) -> None:
         self.vocab_size = 256
         self._model: Any = None
+        self._description = ""
 
     @classmethod
     def from_pretrained(cls, name_or_folder: PathLike) -> "Tokenizer":
@@ -31,8 +32,10 @@ class Tokenizer:
         path, tokenizer = model_folder(name_or_folder, [_FILE]) / _FILE, cls()
         with together(f"read {path}"):
             package, settings = hub_package("tokenizers"), read_json(path) | {"truncation": None, "padding": None}
+            tokenizer._description = json.dumps(settings, ensure_ascii=False)
             try:
-                tokenizer._model = package.Tokenizer.from_str(json.dumps(settings))
+                model = package.Tokenizer.from_str(tokenizer._description)
+                tokenizer._model = model.compile() if hasattr(model, "compile") else model  # from tokenizers 1.0 on
             except Exception as error:  # the package raises nothing narrower
                 raise FormatError(f"{path} does not describe a tokenizer: {error}") from None
         tokenizer.vocab_size = tokenizer._model.get_vocab_size()
@@ -42,7 +45,7 @@ class Tokenizer:
         """Write `tokenizer.json` into a model's folder."""
         if self._model is None:
             raise ArgumentError("a tokenizer of bytes has nothing to save; make it again with Tokenizer()")
-        write_into(folder, _FILE, self._model.to_str())
+        write_into(folder, _FILE, self._description)
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens of `text`, as uint8 if they are bytes and else as int32. No special token is added."""
