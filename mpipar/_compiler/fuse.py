@@ -71,7 +71,7 @@ def _same_blocks(a: TensorType, b: TensorType) -> bool:
 def _is_row_of(row: TensorType, domain: TensorType) -> bool:
     """Whether `row` has one element for each row of `domain`, on the same rank."""
     return (
-        bool(row.ndim)
+        bool(domain.ndim)
         and row.shape == (*domain.shape[:-1], 1) != domain.shape
         and row.layout.grid is domain.layout.grid
         and row.layout.real_dims == (*domain.layout.real_dims[:-1], ())
