@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from mpipar._graph.attention import attend, attend_gradients
 from mpipar._graph.context import Scope
 from mpipar._graph.contraction import dot
 from mpipar._graph.value import Value
@@ -53,8 +54,10 @@ class Step:
 
     @cached_property
     def flops(self) -> int:
-        """Twice the multiply-adds of a dot product's largest block; 0 for any other step."""
+        """Twice the multiply-adds of the largest block of a dot product or of attention; 0 for any other step."""
         op = self.last.op
+        if op is not None and op.primitive in (attend, attend_gradients):
+            return (4 if op.primitive is attend else 10) * op.operands[0].block_size * op.operands[0].shape[2]
         if op is None or op.primitive is not dot:
             return 0
         blocks = [largest_block(t.shape, t.layout) for t in op.operands]

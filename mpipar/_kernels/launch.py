@@ -18,11 +18,6 @@ class Launch(NamedTuple):
     combines: bool = False
     scratch_bytes: int = 0
 
-    @property
-    def is_generated(self) -> bool:
-        """Whether `body` has to be compiled."""
-        return not self.body.isidentifier()
-
 
 def shares(elements: int, threads: int) -> int:
     """How many threads this much work is worth."""

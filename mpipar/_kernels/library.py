@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mpipar._kernels.cache import build
 
-_FIXED = "common.h", "elements.h", "driver.c", "gemm.c"
+_FIXED = "common.h", "elements.h", "driver.c", "gemm.c", "attention.c"
 _KERNELS_PER_LIBRARY = 8
 """Few enough that ranks can share out a plan's kernels, and enough to be worth starting the compiler."""
 

@@ -1,6 +1,7 @@
-"""Which calls have a C kernel."""
+"""Which calls have a C kernel. NumPy or the transport carries out the others."""
 
 from mpipar._compiler.program import Call
+from mpipar._kernels.attention import attention_launch
 from mpipar._kernels.launch import Launch
 from mpipar._kernels.lookup import lookup_launch
 from mpipar._kernels.loops import copy_launch, loop_launch
@@ -16,6 +17,8 @@ def generated_launch(call: Call, rank: int, threads: int) -> Launch | None:
     return lookup_launch(call, rank, threads) if call.kind == "single" else None
 
 
-def launch_for(call: Call, rank: int, threads: int) -> Launch | None:
-    """The kernel for a call, or None if NumPy or the transport carries it out."""
-    return dot_launch(call, threads) if call.kind == "dot" else generated_launch(call, rank, threads)
+def fixed_launch(call: Call, threads: int) -> Launch | None:
+    """The hand-written kernel for a call, if it has one."""
+    if call.kind == "dot":
+        return dot_launch(call, threads)
+    return attention_launch(call, threads) if call.kind == "single" else None

@@ -4,6 +4,7 @@ import ctypes
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from mpipar._compiler.program import ARENA, Buffer, Call, Program, View
 from mpipar._kernels.cache import BuildError
 from mpipar._kernels.launch import Launch
 from mpipar._kernels.library import Kernels, fixed
-from mpipar._kernels.select import launch_for
+from mpipar._kernels.select import fixed_launch, generated_launch
 from mpipar._runtime.interpret import interpret
 from mpipar._runtime.memory import Arena, address_of, allocate, borrowed
 from mpipar._runtime.session import Session
@@ -160,10 +161,12 @@ class Executable:
 
 def _compile(program: Program, threads: int) -> tuple[dict[Call, Launch], Kernels | None]:
     try:
-        launches = {call: x for call in program.calls if (x := launch_for(call, program.rank, threads))}
-        kernels = Kernels(launch.body for launch in launches.values() if launch.is_generated)
-        fixed()
-        return launches, kernels
+        with ThreadPoolExecutor(1) as pool:  # with an empty cache, two compilers run at once
+            library = pool.submit(fixed)
+            launches = {call: x for call in program.calls if (x := generated_launch(call, program.rank, threads))}
+            kernels = Kernels(launch.body for launch in launches.values())
+            library.result()
+        return launches | {call: x for call in program.calls if (x := fixed_launch(call, threads))}, kernels
     except BuildError as error:
         if program.rank == 0:
             message = f"{error}; mpipar runs on NumPy, several times slower. Install gcc or clang, or set CC"

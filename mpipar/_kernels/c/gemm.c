@@ -87,14 +87,14 @@ static void pack(const float *b, i64 b_inner, i64 b_column, i64 inner, i64 colum
     }
 }
 
-/* The product for a B that `pack` has laid out. */
+/* The product for a B that `pack` has laid out with `b_inner` rows, of which the first `inner` are used. */
 static void multiply_packed(const product *x) {
     for (i64 i = 0; i < x->rows;) {
         i64 left = x->rows - i, kind = left == 8 ? 2 : smaller(left / 2, 3), rows = kind ? 2 * kind : 1;
         const float *a = x->a + i * x->a_row;
         for (i64 j = 0; j < x->columns; j += PANEL) {
             i64 count = smaller(PANEL, x->columns - j), width = tile_width(count);
-            const float *b = x->b + j * x->inner, *d = x->d ? x->d + i * x->d_row + j : 0;
+            const float *b = x->b + j * x->b_inner, *d = x->d ? x->d + i * x->d_row + j : 0;
             float *c = x->c + i * x->c_row + j, edge[TILE_ROWS * PANEL];
             void (*multiply)(TILE_PARAMETERS) = tiles[kind][width == PANEL ? 2 : width / LANES - 1];
             if (count == width) {
@@ -120,7 +120,7 @@ static void multiply(const product *x, float *scratch) {
             product y = *x;
             y.inner = smaller(depth, x->inner - k), y.columns = smaller(span, x->columns - j);
             pack(x->b + k * x->b_inner + j * x->b_column, x->b_inner, x->b_column, y.inner, y.columns, scratch);
-            y.a += k * x->a_inner, y.b = scratch, y.c += j;
+            y.a += k * x->a_inner, y.b = scratch, y.b_inner = y.inner, y.c += j;
             y.d = k ? y.c : x->d ? x->d + j : 0, y.d_row = k ? x->c_row : x->d_row;
             if (x->a_row != 1 || x->a_inner < 4 * STRIP) {
                 multiply_packed(&y);

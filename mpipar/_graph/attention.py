@@ -1,0 +1,49 @@
+"""Self-attention as one primitive, so that its scores need never leave the cache.
+
+Operands are [batch, heads, sequence, width]. Results have the sequence before the heads, which is the order in
+which a model joins the heads again.
+"""
+
+import numpy as np
+
+from mpipar._graph.primitive import Block, Primitive
+from mpipar._sharding.layout import TensorType
+from mpipar._sharding.rule import Rule
+
+_OPERAND = "batch", "heads", None, None
+
+
+def _rule(leading: tuple[int, ...], *types: TensorType) -> Rule:
+    batch, heads, sequence, width = types[0].shape
+    result = (None,) * len(leading) + ("batch", None, "heads", None)
+    return Rule((*leading, batch, sequence, heads, width), types[0].dtype, (_OPERAND,) * len(types), result)
+
+
+def _hide_future(scores: np.ndarray, causal: bool, filler: float) -> np.ndarray:
+    if causal:
+        np.copyto(scores, filler, where=~np.tri(scores.shape[-1], dtype=bool))
+    return scores
+
+
+def _weights(q: np.ndarray, k: np.ndarray, scale: float, causal: bool) -> np.ndarray:
+    scores = _hide_future(q @ k.swapaxes(2, 3) * scale, causal, -np.inf)
+    scores -= scores.max(3, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(3, keepdims=True)
+    return scores
+
+
+def _attend(block: Block, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, causal: bool) -> np.ndarray:
+    return (_weights(q, k, scale, causal) @ v).swapaxes(1, 2)
+
+
+def _gradients(block: Block, *operands: np.ndarray, scale: float, causal: bool) -> np.ndarray:
+    q, k, v, g = operands
+    weights, change = _weights(q, k, scale, causal), g @ v.swapaxes(2, 3)
+    change = _hide_future(weights * (change - (change * weights).sum(3, keepdims=True)) * scale, causal, 0)
+    return np.stack([x.swapaxes(1, 2) for x in (change @ k, change.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ g)])
+
+
+# Neither has a gradient of its own: `mp.attention` pairs them, and takes higher derivatives of the composition.
+attend = Primitive("attend", lambda *types, scale, causal: _rule((), *types), _attend, None)
+attend_gradients = Primitive("attend_gradients", lambda *types, scale, causal: _rule((3,), *types), _gradients, None)
