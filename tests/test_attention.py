@@ -72,4 +72,4 @@ def test_the_fused_path_has_a_second_derivative():
 def test_long_sequences_never_hold_all_their_scores():
     with mp.dry_run(1):
         x = mp.zeros((1, 4, 4096, 32))
-        assert mp.jit(with_gradients).plan(x, x, x, x, causal=True).peak_bytes < 4096 * 4096
+        assert mp.jit(with_gradients).plan(x, x, x, x, causal=True).peak_bytes < 4 * 4096**2  # the scores of one head
