@@ -61,8 +61,13 @@ class Executable:
             self._rebind(slots)
         if self._tags:
             self._tag = self._world.begin(digest, what)
-        for action in self._observed_actions if observers else self._actions:
-            action()
+        try:
+            for action in self._observed_actions if observers else self._actions:
+                action()
+        except Exception as error:
+            if self._tags:
+                self._world.abandon(error)
+            raise
         return [None if x is None else fresh[x][0] if isinstance(x, int) else x.copy() for x in self._results]
 
     @cached_property
