@@ -1,1 +1,3 @@
 """Public names."""
+
+from mpipar import debug, testing

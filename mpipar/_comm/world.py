@@ -101,19 +101,19 @@ class World:
             self._wait(pending)
 
     def extremes(self, numbers: Iterable[int], what: str) -> tuple[list[int], list[int]]:
-        """The least and the greatest of each of `numbers` over all ranks, which must pass one `what`. A barrier too."""
+        """The least and the greatest of each of `numbers` over all ranks. Also a barrier.
+
+        `what` must be the same on all ranks up to its first colon, after which each may add its own details.
+        """
         numbers = list(numbers)
         if self.size == 1:
             return numbers, numbers
-        self.begin(_name_digest(what) + len(numbers), what)
+        self.begin(_name_digest(what.partition(":")[0]) + len(numbers), what)
         return self._compare(numbers)
 
     def agree(self, digest: int, what: str, cure: str) -> None:
         """Raise on every rank unless all have the same `digest`."""
-        if self.size == 1:
-            return
-        self.begin(0, f"a comparison of {what}")
-        least, greatest = self._compare([digest])
+        least, greatest = self.extremes([digest], f"a check that ranks agree: {what}")
         if least != greatest:
             views = self.comm.allgather(Call(digest, what, user_line()))
             versions = {digest: f"version {n}" for n, digest in enumerate(dict.fromkeys(v.history for v in views), 1)}
@@ -161,9 +161,9 @@ class World:
         status = self._failure(State.FAILED, error, code)
         self._watchdog.inquire(status._replace(peers=range(self.size) if unfinished else ()), may_return=True)
 
-    def end_job(self, what: str, where: str, details: str) -> NoReturn:
+    def end_job(self, what: str, details: str) -> NoReturn:
         """End the job with one report of a failure, however many ranks have it."""
-        at = Call(self.history, what, where)
+        at = Call(self.history, what, "")
         self._watchdog.end_job(Status(self.rank, State.FAILED, self._journal.count, at, code=1, trace=details))
 
     def leave(self, what: str, where: str, code: int) -> None:

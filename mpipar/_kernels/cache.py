@@ -1,15 +1,20 @@
 """Compiles C with the system's compiler, and keeps the libraries on disk."""
 
-import fcntl
 import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from mpipar._kernels.store import Store, stores
 
 # Never -ffast-math: NaN and infinity must survive. Without contraction, a value that two kernels compute has the
 # same bits in both, which the gradient of a maximum relies on.
@@ -18,26 +23,30 @@ _FLAGS = (
     "-ffp-contract=off"
 )
 _TUNING = ("-march=native -mprefer-vector-width=512", "-march=native", "-mcpu=native", "")
+_PATIENCE_SECONDS = 60
+"""After waiting this long for another process to build a library, this one does it too."""
+
+_broken: dict[tuple[str, ...], str] = {}
+"""Compilers that cannot even build an empty library, and what they said. They are not asked again."""
 
 
 class BuildError(Exception):
-    """There is no compiler, or it failed."""
+    """There is no compiler, it failed, or there is nowhere to put what it makes."""
 
 
 def compiler() -> list[str]:
     """The command that `CC` names, or `cc`."""
-    command = shlex.split(os.environ.get("CC") or "cc")
-    if not shutil.which(command[0]):
-        raise BuildError(f"no C compiler was found as {command[0]!r}")
-    return command
+    spelling = os.environ.get("CC", "").strip() or "cc"
+    with suppress(ValueError):
+        command = shlex.split(spelling)
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(f"no C compiler was found as {spelling!r}")
 
 
 def directory() -> Path:
-    """Where libraries are kept."""
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    path = Path(os.environ.get("MPIPAR_CACHE") or Path(base) / "mpipar")
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return path
+    """Where new libraries are kept."""
+    return _writable().folder
 
 
 def build(sources: Sequence[str], options: Sequence[str] = ("",)) -> list[Path]:
@@ -45,13 +54,18 @@ def build(sources: Sequence[str], options: Sequence[str] = ("",)) -> list[Path]:
 
     Ranks that want the same sources share the work: each first builds those that nobody else is building.
     """
-    command = compiler()
-    paths = [directory() / f"{_key(source, command, options)}.so" for source in sources]
-    for blocking in (False, True):
-        for source, path in zip(sources, paths):
-            if not path.exists():
-                _build_once(source, path, command, options, blocking)
-    return paths
+    command, began = compiler(), time.monotonic()
+    keys = [_key(source, command, options) for source in sources]
+    missing, paths = dict(zip(keys, sources)), {}
+    while missing:
+        for key, source in list(missing.items()):
+            insists = time.monotonic() - began > _PATIENCE_SECONDS
+            if path := _find(key) or _build_once(key, source, command, options, insists):
+                paths[key] = path
+                del missing[key]
+        if missing:
+            time.sleep(0.01)
+    return [paths[key] for key in keys]
 
 
 def _key(source: str, command: list[str], options: Sequence[str]) -> str:
@@ -70,19 +84,74 @@ def _processor() -> str:
         return platform.machine() + platform.processor()
 
 
-def _build_once(source: str, path: Path, command: list[str], options: Sequence[str], blocking: bool) -> None:
-    with path.with_suffix(".lock").open("w") as lock:
+def _trusted() -> Iterator[Store]:
+    for position, store in enumerate(stores()):
+        if (problem := store.problem()) is None:
+            yield store
+        elif not position and store.folder.is_dir():
+            _warn_once(f"the kernel cache {store.folder} is not used, since {problem}; fix that, or set MPIPAR_CACHE")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", "0")) == "0":
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _writable() -> Store:
+    for store in _trusted():
+        if store.is_writable():
+            return store
+    raise BuildError("there is no folder for compiled kernels; set MPIPAR_CACHE to one of your own")
+
+
+def _find(key: str) -> Path | None:
+    """A read-only cache still gives what it has."""
+    for store in _trusted():
+        if (path := store.find(key)) or store.is_writable():
+            return path
+    return None
+
+
+def _build_once(key: str, source: str, command: list[str], options: Sequence[str], insists: bool) -> Path | None:
+    """None if another process is at it."""
+    with _writable().claim(key) as is_mine:
+        if not is_mine and not insists:
+            return None
+        return _find(key) or _keep(key, _compile(source, command, options))
+
+
+def _keep(key: str, library: bytes) -> Path:
+    for store in _trusted():
+        with suppress(OSError):
+            return store.add(key, library)
+    raise BuildError("there is no room for compiled kernels; free some, or set MPIPAR_CACHE")
+
+
+def _compile(source: str, command: list[str], options: Sequence[str]) -> bytes:
+    if tuple(command) in _broken:
+        raise BuildError(_broken[tuple(command)])
+    try:
+        return _run(source, command, [f"{tuning} {option}" for option in options for tuning in _TUNING])
+    except BuildError:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if blocking else fcntl.LOCK_NB))
-        except BlockingIOError:
-            return
-        if path.exists():
-            return
-        partial = path.with_suffix(f".{os.getpid()}.tmp")
-        for flags in (f"{_FLAGS} {tuning} {option}" for option in options for tuning in _TUNING):
-            arguments = [*command, *flags.split(), "-x", "c", "-", "-o", str(partial), "-lm"]
-            done = subprocess.run(arguments, input=source, text=True, capture_output=True)
-            if not done.returncode:
-                partial.replace(path)
-                return
-        raise BuildError(f"{command[0]} failed: {done.stderr.strip()[:2000]}")
+            _run("int nothing;", command, [""])
+        except BuildError as error:
+            _broken[tuple(command)] = str(error)
+            raise error from None
+        raise
+
+
+def _run(source: str, command: list[str], choices: Sequence[str]) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="mpipar-") as folder:
+            output = Path(folder, "kernels.so")
+            for flags in choices:
+                arguments = [*command, *f"{_FLAGS} {flags}".split(), "-x", "c", "-", "-o", str(output), "-lm"]
+                done = subprocess.run(arguments, input=source, text=True, errors="replace", capture_output=True)
+                if not done.returncode and output.exists():
+                    return output.read_bytes()
+            said = done.stderr.strip()[:2000] or f"exit code {done.returncode}, and no library"
+    except OSError as error:
+        said = error.strerror or str(error)
+    raise BuildError(f"{command[0]} failed: {said}")

@@ -1,0 +1,133 @@
+"""Starting MPI in unfriendly surroundings."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+from jobs import MPIRUN, job_environment, run_script
+from watched import assert_one_message, line, run_watched
+
+import mpipar as mp
+from mpipar._runtime.session import Session
+
+SUM = (
+    "import mpipar as mp; mp.print(mp.arange(100_000, mesh=mp.make_mesh(x=-1), placements=[mp.Shard(0)]).numpy().sum())"
+)
+
+
+def alone(source, **environment):
+    command = [sys.executable, "-c", source]
+    return subprocess.run(command, env=job_environment(**environment), capture_output=True, text=True, timeout=60)
+
+
+def is_open_mpi():
+    return "Open MPI" in subprocess.run([MPIRUN, "--version"], capture_output=True, text=True).stdout
+
+
+def test_the_launcher_of_another_mpi():
+    """Processes are started as the other MPI's launcher starts them."""
+    names = ("PMI_RANK", "PMI_SIZE") if is_open_mpi() else ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+    first, second = (alone(SUM, **dict(zip(names, (rank, 2)))) for rank in (0, 1))
+    assert_one_message(first, "another MPI", "started 2 processes", "MPI4PY_LIBMPI")
+    assert (first.stdout, second.stdout, second.stderr, second.returncode) == ("", "", "", 1)
+
+
+def test_no_mpi_library(tmp_path):
+    job = run_script(2, tmp_path, "mp.rank()", MPI4PY_LIBMPI=tmp_path / "libmpi.so")
+    assert_one_message(job, "no MPI library", "pip install mpich")
+    assert "Traceback" not in job.stderr
+
+
+@pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "5"}, {"timeout": float("nan")}, {"comm": 3}])
+def test_bad_settings_are_refused(options):
+    with pytest.raises(mp.ArgumentError, match=f"{next(iter(options))} must be"):
+        Session(**options)
+
+
+def test_a_bad_time_out_in_the_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("MPIPAR_TIMEOUT", "soon")
+    with pytest.raises(mp.ArgumentError, match="MPIPAR_TIMEOUT must be a number of seconds"):
+        Session()
+
+
+def test_a_rank_raises_before_its_first_call(tmp_path):
+    source = "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'too early'\nmp.barrier()"
+    job = run_script(2, tmp_path, source, timeout=60)
+    assert job.returncode == 1 and "too early" in job.stderr
+
+
+def test_inside_a_larger_program(tmp_path):
+    source = """
+        import sys
+        from mpi4py import MPI
+        world, hooks = MPI.COMM_WORLD, (sys.excepthook, sys.exit)
+        part = world.Split(world.rank == 0)
+        mine = part.irecv()
+        mp.init(part)
+        total = mp.arange(5 + part.size, mesh=mp.make_mesh(x=-1), placements=[mp.Shard(0)]).sum().item()
+        assert (mp.rank(), mp.world_size(), sys.excepthook, sys.exit) == (part.rank, part.size, *hooks)
+        part.send("mine", part.rank)
+        assert mine.wait() == "mine"
+        part.Free()
+        mp.barrier()
+        totals = world.gather(total)
+        if totals: print(totals)
+        MPI.Finalize()
+    """
+    job = run_script(3, tmp_path, source, timeout=60)
+    assert (job.returncode, job.stdout, job.stderr) == (0, "[15, 21, 21]\n", "")
+
+
+def test_the_time_out_of_init_holds_on_a_given_communicator(tmp_path):
+    source = """
+        import time
+        from mpi4py import MPI
+        mp.init(MPI.COMM_WORLD, timeout=1)
+        time.sleep(600 * mp.rank())
+        mp.barrier()
+    """
+    job = run_script(2, tmp_path, source, timeout=60, MPIPAR_TIMEOUT=500)
+    assert_one_message(job, "timed out", "rank 0: waiting for rank 1 in barrier", line(tmp_path, "barrier"))
+
+
+def test_children_of_a_rank(tmp_path):
+    source = """
+        import multiprocessing, subprocess
+        def forked():
+            try: x.numpy()
+            except mp.CommunicationError as error: print(error)
+        if r == 1:
+            subprocess.run([sys.executable, "-c", "import mpipar as mp; print('world of', mp.world_size())"], check=True)
+            child = multiprocessing.get_context("fork").Process(target=forked)
+            child.start(), child.join()
+        assert x.sum().item() == 21
+    """
+    job = run_watched(2, tmp_path, source)
+    assert job.returncode == 0, job.stderr
+    assert "world of 1" in job.stdout and "forked child of rank 1" in job.stdout
+
+
+def with_shared_memory(kibibytes, ranks):
+    """Run a job that sees a /dev/shm of its own, with this much free."""
+    prepare = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
+    unshare = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
+    if subprocess.run([*unshare, prepare], capture_output=True).returncode:
+        pytest.skip("mount namespaces are not allowed here")
+    job = shlex.join(["timeout", "60", MPIRUN, "-n", str(ranks), sys.executable, "-c", SUM])
+    command = f"{prepare} && head -c {65536 - kibibytes}K /dev/zero > /dev/shm/ballast && {job}"
+    return subprocess.run([*unshare, command], env=job_environment(), capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("kibibytes", [100, 6000])
+def test_little_shared_memory(kibibytes):
+    job = with_shared_memory(kibibytes, 3)
+    assert (job.returncode, job.stdout, job.stderr) == (0, "4999950000\n", "")
+
+
+def test_no_shared_memory():
+    job = with_shared_memory(0, 2)
+    if is_open_mpi():
+        assert (job.returncode, job.stdout, job.stderr) == (0, "4999950000\n", "")
+    else:
+        assert_one_message(job, "/dev/shm has 0 KiB free", "--shm-size")
