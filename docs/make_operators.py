@@ -1,0 +1,125 @@
+"""Rewrites the table in operators.md from the sharding rules: `python docs/make_operators.py`.
+
+Each call below is made in a dry run, once for each letter, with the dims that bear that letter cut over two ranks.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import mpipar as mp
+
+PAGE = Path(__file__).with_name("operators.md")
+MARK = "<!-- Written by make_operators.py from here on. -->\n"
+OPERAND = re.compile(r"(\w+)\[([a-z](?:, [a-z])*)\]")
+DTYPES = {"index": mp.int64, "labels": mp.int64, "bits": mp.int32, "mask": mp.bool_}
+SIZES = {"p": 3, "q": 3}
+
+# Names of operators, and the arguments that each of them is called with.
+SECTIONS = {
+    "Element by element": [
+        (
+            "abs absolute negative sign square sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan tanh erf "
+            "floor ceil round",
+            "x[i, j]",
+        ),
+        ("relu leaky_relu gelu silu sigmoid softplus dropout", "x[i, j]"),
+        ("isnan isinf isfinite logical_not", "x[i, j]"),
+        ("add subtract multiply divide floor_divide remainder power maximum minimum", "x[i, j], y[j]"),
+        ("equal not_equal less less_equal greater greater_equal isclose", "x[i, j], y[j]"),
+        ("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor", "bits[i, j], bits[j]"),
+        ("invert", "bits[i, j]"),
+        ("where", "mask[i, j], x[i, j], y[j]"),
+        ("clip", "x[i, j], 0, 1"),
+        ("astype", "x[i, j], mp.float16"),
+    ],
+    "Reductions and sorting": [
+        ("sum mean var std prod max min argmax argmin any all logsumexp linalg.norm", "x[i, j], axis=1"),
+        ("cumsum sort argsort", "x[i, j], axis=1"),
+        ("top_k", "x[i, j], 2"),
+        ("bincount", "index[i], minlength=4"),
+        ("allclose array_equal", "x[i, j], y[i, j]"),
+    ],
+    "Products": [
+        ("matmul", "x[b, m, k], y[b, k, n]"),
+        ("dot", "x[m, k], y[k, n]"),
+        ("outer", "x[m], y[n]"),
+        ("tensordot", "x[m, j, k], y[j, k, n]"),
+        ("einsum", "'bmk,nk->bmn', x[b, m, k], y[n, k]"),
+        ("attention", "q[b, h, s, d], k[b, h, t, d], v[b, h, t, e]"),
+    ],
+    "Shapes": [
+        ("reshape", "x[i, j, k], (-1, 8)"),
+        ("flatten", "x[i, j, k], 1"),
+        ("ravel transpose squeeze tril triu", "x[i, j]"),
+        ("swapaxes moveaxis", "x[i, j], 0, 1"),
+        ("expand_dims flip", "x[i, j], axis=1"),
+        ("broadcast_to", "x[i, j], (2, 8, 8)"),
+        ("concatenate stack", "(x[i, j], y[i, j]), axis=1"),
+        ("split repeat roll", "x[i, j], 2, axis=1"),
+        ("tile", "x[i, j], (1, 2)"),
+        ("pad", "x[i, j], ((0, 0), (0, 2))"),
+    ],
+    "Lookups": [
+        ("take", "x[v, d], index[b], axis=0"),
+        ("take_along_axis", "x[b, v], index[b, k], axis=1"),
+        ("one_hot", "index[b], 4"),
+    ],
+    "Norms and losses": [
+        ("softmax log_softmax l2_normalize", "x[b, d]"),
+        ("layer_norm rms_norm", "x[b, d], scale[d]"),
+        ("batch_norm", "x[n, c, h, w], scale[c]"),
+        ("cross_entropy nll_loss", "x[b, v], labels[b]"),
+        ("mse_loss l1_loss binary_cross_entropy_with_logits", "x[b, d], y[b, d]"),
+    ],
+    "Images": [
+        ("conv2d", "x[n, c, h, w], weight[o, c, p, q]"),
+        ("max_pool2d avg_pool2d", "x[n, c, h, w], 2"),
+        ("max_pool2d avg_pool2d", "x[n, c, h, w], 3, stride=1"),
+    ],
+}
+
+
+def outcome(name: str, arguments: str, cut: str) -> str:
+    """What cutting the dims called `cut` costs: "free", "pending", or the kinds of the collectives."""
+    with mp.dry_run(2):
+        mesh = mp.make_mesh(ranks=2)
+
+        def operand(label: str, letters: list[str]) -> mp.Tensor:
+            placement = mp.Shard(letters.index(cut)) if cut in letters else mp.Replicate()
+            shape = [SIZES.get(letter, 8) for letter in letters]
+            return mp.zeros(shape, DTYPES.get(label), mesh=mesh, placements=[placement])
+
+        code = OPERAND.sub(lambda match: f"operand({match[1]!r}, {match[2].split(', ')})", arguments)
+        with mp.record_collectives() as log:
+            results = eval(f"mp.{name}({code})", {"mp": mp, "operand": operand})
+        first = results[0] if isinstance(results, tuple | list) else results
+        kinds = " and ".join(dict.fromkeys(entry.kind.replace("_", "-") for entry in log))
+        return kinds or ("pending" if mp.Partial() in first.placements else "free")
+
+
+def cells(name: str, arguments: str) -> str:
+    """The last three cells of an operator's row."""
+    letters = defaultdict(list)
+    for letter in dict.fromkeys(letter for _, dims in OPERAND.findall(arguments) for letter in dims.split(", ")):
+        letters[outcome(name, arguments, letter)].append(letter)
+    free, pending = (", ".join(letters.pop(key, [])) for key in ("free", "pending"))
+    others = "; ".join(f"{', '.join(found)}: {kinds}" for kinds, found in letters.items())
+    return f"{free} | {pending} | {others}"
+
+
+def page() -> str:
+    """The page as it should be."""
+    lines = []
+    for title, calls in SECTIONS.items():
+        lines += [f"\n### {title}\n", "| Operators | Arguments | Free | Pending sum | Communicates |", "|---" * 5 + "|"]
+        for names, arguments in calls:
+            alike = defaultdict(list)
+            for name in names.split():
+                alike[cells(name, arguments)].append(f"`{name}`")
+            lines += [f"| {', '.join(found)} | `{arguments}` | {row} |" for row, found in alike.items()]
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
