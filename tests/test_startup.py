@@ -109,17 +109,18 @@ def test_children_of_a_rank(tmp_path):
 
 
 def with_shared_memory(kibibytes, ranks):
-    """Run a job that sees a /dev/shm of its own, with this much free."""
+    """Run a job that sees a /dev/shm of its own, with this much free. One rank starts after others took theirs."""
     prepare = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
     unshare = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
     if subprocess.run([*unshare, prepare], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
-    job = shlex.join(["timeout", "60", MPIRUN, "-n", str(ranks), sys.executable, "-c", SUM])
+    late = "import os, time, mpipar; time.sleep(0.5 * (os.environ.get('PMI_RANK') == '1')); "
+    job = shlex.join(["timeout", "60", MPIRUN, "-n", str(ranks), sys.executable, "-c", late + SUM])
     command = f"{prepare} && head -c {65536 - kibibytes}K /dev/zero > /dev/shm/ballast && {job}"
     return subprocess.run([*unshare, command], env=job_environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("kibibytes", [100, 6000])
+@pytest.mark.parametrize("kibibytes", [100, 5000, 64000])
 def test_little_shared_memory(kibibytes):
     job = with_shared_memory(kibibytes, 3)
     assert (job.returncode, job.stdout, job.stderr) == (0, "4999950000\n", "")

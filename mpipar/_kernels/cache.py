@@ -122,7 +122,7 @@ def _build_once(key: str, source: str, command: list[str], options: Sequence[str
 
 
 def _keep(key: str, library: bytes) -> Path:
-    for store in _trusted():
+    for store in filter(Store.is_writable, _trusted()):
         with suppress(OSError):
             return store.add(key, library)
     raise BuildError("there is no room for compiled kernels; free some, or set MPIPAR_CACHE")
