@@ -117,6 +117,7 @@ def test_numpy_functions_give_tensors_and_gather_nothing():
     assert not log and result.placements == ROWS
     close(result, function(X))
     close(np.sum(x), X.sum())
+    close(np.var(x, 0, None, None, 1, True), X.var(0, ddof=1, keepdims=True))
     close(W.T @ x.T, W.T @ X.T)
     assert np.allclose(x, X) and not np.array_equal(x, X + 1)
 

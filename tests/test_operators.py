@@ -20,7 +20,7 @@ def test_every_operator_has_a_case():
 @pytest.mark.mpi
 @pytest.mark.parametrize("case", [case for case in CASES if case.is_smooth], ids=str)
 def test_values_and_gradients(case):
-    layouts = {1: 1, 8: 2}.get(mp.world_size(), 4)
+    layouts = {1: 1, 2: 2, 8: 2}.get(mp.world_size(), 4)
     with np.errstate(all="ignore"):
         check_operator(case.ours, case.numpys, *case.arrays, layouts=layouts, compiled=0)
 
@@ -188,6 +188,23 @@ def test_methods_and_python_operators_are_the_operators():
     assert "abc"[i[2]] == "c" and 5 in i and 4 not in i
 
 
+def test_lists_of_tensors_keep_their_gradients():
+    close(mp.grad(lambda x: mp.mean([[x[0] * x[1], 1.0], [x[1], x[1]]]))(np.array([3.0, 5.0])), [5 / 4, 5 / 4])
+
+
+def test_integer_scalars_stand_for_sizes_and_axes():
+    x, two = mp.arange(6), mp.tensor(2)
+    assert x.reshape(two, -1).sum(two - 1).tolist() == [3, 12] and mp.zeros(np.array(2)).shape == (2,)
+    assert len(mp.split(x, two)) == 2 and x not in (None, "x")
+
+
+@pytest.mark.parametrize("wrapper", [lambda function: function, mp.jit], ids=["eager", "jit"])
+def test_logarithms_of_powers_of_the_base_are_whole(wrapper):
+    powers = np.arange(22.0)
+    twos, tens = wrapper(lambda x, y: (mp.log2(x), mp.log10(y)))(2 ** (powers + 20), 10**powers)
+    assert twos.tolist() == list(powers + 20) and tens.tolist() == list(powers)
+
+
 ones = np.ones
 
 
@@ -210,6 +227,8 @@ ones = np.ones
         (lambda: mp.pad(ones(2), [(1, 1), (1, 1)]), mp.ShapeError, "each of 1 dims"),
         (lambda: mp.pad(ones(2), 1, "mean"), mp.ArgumentError, "no mode"),
         (lambda: mp.pad(ones(0), 1, "edge"), mp.ShapeError, "no elements"),
+        (lambda: mp.pad(ones(2, np.uint8), 1, constant_values=-1), mp.DTypeError, "uint8 cannot hold -1"),
+        (lambda: mp.pad(ones(2), 1, constant_values=mp.tensor(1.0)), mp.ArgumentError, "not a tensor"),
         (lambda: mp.tile(ones(2), -1), mp.ShapeError, "at least 0"),
         (lambda: mp.repeat(ones(3), [1, 2]), mp.ShapeError, "one for each"),
         (lambda: mp.roll(ones((2, 2)), (1, 2, 3), (0, 1)), mp.ShapeError, "one shift"),

@@ -13,7 +13,7 @@ from mpipar._tensor.operator import OPERATORS
 from mpipar._tensor.tensor import METHODS
 
 _OTHER_NAMES = {"amax": "max", "amin": "min", "around": "round", "rint": "round", "fabs": "absolute"}
-_OTHER_KEYWORDS = {"a": "x", "a_min": "min", "a_max": "max", "newshape": "shape"}
+_OTHER_KEYWORDS = {"a": "x", "arrays": "tensors", "a_min": "min", "a_max": "max", "newshape": "shape"}
 _WITHOUT_EFFECT = {"sort": ("kind", "stable"), "argsort": ("kind", "stable"), "einsum": ("optimize",)}
 _NO_OPERATORS: dict[Any, Callable[..., Any]] = {
     np.shape: lambda x: x.shape,
@@ -36,13 +36,25 @@ def _counterpart(function: Any) -> tuple[Callable[..., Any], inspect.Signature] 
     return None if found is None else (found, inspect.signature(found))
 
 
+@cache
+def _place_of_out(function: Any) -> int | None:
+    """Operators have no `out`, so NumPy's positional arguments after it come one place earlier."""
+    try:
+        return list(inspect.signature(function).parameters).index("out")
+    except ValueError:
+        return None
+
+
 def numpy_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What a NumPy function or ufunc gives for arguments among which is a Tensor."""
     name, counterpart = function.__name__, _counterpart(function)
     cure = "to use NumPy's own, gather the tensor with .numpy(), or run it on each block with mp.local_map"
     if counterpart is None:
         raise DTypeError(f"NumPy's {name} has no counterpart for tensors; {cure}")
-    if kwargs.get("out") is not None:
+    out, place = kwargs.get("out"), _place_of_out(function)
+    if place is not None and place < len(args) and function is not np.einsum:
+        out, args = args[place], (*args[:place], *args[place + 1 :])
+    if out is not None:
         raise DTypeError(f"NumPy's {name} cannot write a tensor to an array; write a = a + x, not a += x or out=a")
     ours, signature = counterpart
     ignored = ("out", *_WITHOUT_EFFECT.get(name, ()))

@@ -1,18 +1,19 @@
 """What operators do with their arguments: conversion, promotion, and checks of axes and shapes."""
 
 from collections.abc import Iterable
-from numbers import Integral
+from operator import index
 from typing import Any
 
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, ShapeError
+from mpipar._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from mpipar._base.limits import MAX_DIMS
 from mpipar._graph.elementwise import cast
 from mpipar._graph.primitive import constant
 from mpipar._graph.value import Value
 from mpipar._tensor.host import as_array, from_whole
+from mpipar._tensor.operator import OPERATORS
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 Operand = Any
@@ -30,8 +31,18 @@ def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
     if isinstance(x, Tensor):
         return converted(read(x), dtype)
     if is_scalar(x):
-        return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
+        wanted = dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype
+        try:
+            return constant(x, wanted)
+        except (OverflowError, ValueError):
+            raise DTypeError(f"{wanted} cannot hold {x}; convert the tensor with .astype") from None
+    if _holds_tensors(x):  # NumPy would gather them, and lose their gradients
+        return converted(read(OPERATORS["stack"](x)), dtype)
     return from_whole(as_array(x, dtype), dtype=dtype)
+
+
+def _holds_tensors(x: Any) -> bool:
+    return isinstance(x, list | tuple) and any(isinstance(item, Tensor) or _holds_tensors(item) for item in x)
 
 
 def as_tensor(x: Operand) -> Tensor:
@@ -83,19 +94,35 @@ def _scalar_dtype(number: Any, others: set[np.dtype]) -> np.dtype:
     return dtypes.as_dtype(dtype)
 
 
+def is_several(argument: Any) -> bool:
+    """Whether an argument that may be one number or several is several."""
+    return isinstance(argument, Iterable) and getattr(argument, "ndim", 1) != 0
+
+
+def _whole(number: Any) -> int | None:
+    """The int that an integer of Python or NumPy, or an integer scalar tensor, stands for."""
+    try:
+        return index(number)
+    except TraceError:
+        raise
+    except TypeError:
+        return None
+
+
 def as_axis(axis: Any, ndim: int) -> int:
     """An axis counted from the front."""
-    if not isinstance(axis, Integral) or not -ndim <= int(axis) < ndim:
+    dim = _whole(axis)
+    if dim is None or not -ndim <= dim < ndim:
         cure = f"use one from {-ndim} to {ndim - 1}" if ndim else "a scalar has none"
         raise ShapeError(f"axis {axis!r} is out of range for a tensor of {ndim} dims; {cure}")
-    return int(axis) % ndim
+    return dim % ndim
 
 
-def as_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """Distinct axes, in the order given. None is all of them."""
     if axis is None:
         return tuple(range(ndim))
-    axes = tuple(as_axis(a, ndim) for a in (axis if isinstance(axis, Iterable) else [axis]))
+    axes = tuple(as_axis(a, ndim) for a in (axis if is_several(axis) else [axis]))
     if len(set(axes)) != len(axes):
         raise ShapeError(f"axes {axis} name a dim twice")
     return axes
@@ -103,20 +130,21 @@ def as_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
 
 def as_shape(shape: Any, least: int = 0) -> tuple[int, ...]:
     """A tuple of sizes."""
-    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-    if not all(isinstance(size, Integral) and int(size) >= least for size in sizes):
+    sizes = tuple(map(_whole, shape if is_several(shape) else [shape]))
+    if not all(size is not None and size >= least for size in sizes):
         raise ShapeError(f"a shape is made of whole numbers of at least {least}, not {shape!r}")
     if len(sizes) > MAX_DIMS:
         raise ShapeError(f"a tensor may have {MAX_DIMS} dims, not {len(sizes)}; merge some of them")
-    return tuple(map(int, sizes))
+    return sizes  # type: ignore[return-value]
 
 
 def as_integer(number: Any, name: str, least: int | None = None) -> int:
     """The argument called `name`, which must be a whole number."""
-    if not isinstance(number, Integral) or (least is not None and int(number) < least):
+    whole = _whole(number)
+    if whole is None or (least is not None and whole < least):
         bound = "" if least is None else f" of at least {least}"
         raise ArgumentError(f"{name} must be a whole number{bound}, not {number!r}")
-    return int(number)
+    return whole
 
 
 def broadcast_shape(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:

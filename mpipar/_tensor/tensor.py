@@ -213,6 +213,15 @@ class Tensor:
     def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return other // self, other % self
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else OPERATORS["equal"](self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else OPERATORS["not_equal"](self, other)
+
     def __contains__(self, item: Any) -> bool:
         return bool(OPERATORS["any"](self == item))
 
@@ -267,8 +276,6 @@ class Tensor:
     __xor__, __rxor__ = _binary("bitwise_xor")
     __lt__, __gt__ = _binary("less")
     __le__, __ge__ = _binary("less_equal")
-    __eq__ = _method("equal")  # type: ignore[assignment]
-    __ne__ = _method("not_equal")  # type: ignore[assignment]
     __neg__ = _method("negative")
     __abs__ = _method("absolute")
     __invert__ = _method("invert")

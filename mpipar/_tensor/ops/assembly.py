@@ -1,7 +1,7 @@
 """Operators that join, split, repeat or blank out parts of tensors. Dims that they leave alone stay cut."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._graph import movement
 from mpipar._tensor.creation import indices
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_integer, as_shape, as_tensor
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_integer, as_shape, as_tensor, is_several
 from mpipar._tensor.operator import operator
 from mpipar._tensor.ops.indexing import take
 from mpipar._tensor.ops.pointwise import astype, where
@@ -35,12 +35,12 @@ def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 
 @operator
-def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+def split(x: Operand, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """`x` in a number of equal parts along `axis`, or parted before each of a list of indices."""
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(indices_or_sections, Iterable):
+    if is_several(indices_or_sections):
         bounds = [as_integer(index, "an index to split at") for index in indices_or_sections]
     else:
         sections = as_integer(indices_or_sections, "the number of sections", least=1)
@@ -77,6 +77,8 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any
 
 
 def _sides(numbers: Any, ndim: int, name: str) -> list[list[Any]]:
+    if isinstance(numbers, Tensor):
+        raise ArgumentError(f"{name} takes numbers, not a tensor; use .item(), or mp.concatenate for a gradient")
     try:
         return np.broadcast_to(numbers, (ndim, 2)).tolist()
     except ValueError:

@@ -1,6 +1,5 @@
 """Element-wise operators, with NumPy's names and broadcasting."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from mpipar._base import dtypes
 from mpipar._base.dtypes import FLOATS, SUPPORTED
 from mpipar._base.errors import DTypeError
 from mpipar._graph import elementwise as e
+from mpipar._graph.logarithm import logarithm
 from mpipar._graph.primitive import Primitive, apply
 from mpipar._tensor.operands import Operand, as_integer, as_tensor, as_value, converted, is_scalar, promoted, widened
 from mpipar._tensor.operator import Operator, operator
@@ -116,19 +116,13 @@ def tan(x: Operand) -> Tensor:
 @operator
 def log2(x: Operand) -> Tensor:
     """The logarithm to base 2."""
-    return _log_to_base(x, 2)
+    return wrap(logarithm(*promoted(x, floating=True), base=2))
 
 
 @operator
 def log10(x: Operand) -> Tensor:
     """The logarithm to base 10."""
-    return _log_to_base(x, 10)
-
-
-def _log_to_base(x: Operand, base: int) -> Tensor:
-    """Worked out in float64, so that in narrower dtypes the powers of the base give whole numbers."""
-    (value,) = promoted(x, floating=True)
-    return (log(wrap(converted(value, dtypes.float64))) / math.log(base)).astype(value.dtype)
+    return wrap(logarithm(*promoted(x, floating=True), base=10))
 
 
 @operator
@@ -160,7 +154,10 @@ def round(x: Operand, decimals: int = 0) -> Tensor:
     x, decimals = as_tensor(x), as_integer(decimals, "decimals")
     if x.dtype not in FLOATS and decimals >= 0:
         return x
-    wide, scale = x.astype(dtypes.computing(x.dtype) if x.dtype in FLOATS else dtypes.float64), 10.0 ** abs(decimals)
+    wide, scale = (
+        x.astype(dtypes.computing(x.dtype) if x.dtype in FLOATS else dtypes.float64),
+        float(f"1e{abs(decimals)}"),
+    )
     whole = wrap(e.rint(as_value(wide * scale if decimals >= 0 else wide / scale)))
     return (whole / scale if decimals >= 0 else whole * scale).astype(x.dtype)
 
