@@ -41,7 +41,7 @@ def hosts():
 
 @pytest.fixture(scope="module")
 def slurm(hosts):
-    with slurm_on(hosts[0], environment()) as run:
+    with slurm_on(hosts[0], environment(TQDM_MININTERVAL=5)) as run:
         yield run
 
 
@@ -123,8 +123,8 @@ def test_slurm_signals_the_time_limit_and_the_job_resumes(slurm, tmp_path):
     stopped = len(entries(log))
     assert state(slurm, job) == "PENDING" and f"Stopped at step {stopped} " in output(), output()
 
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
-    wait_until(lambda: len(entries(log)) > stopped, output)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    wait_until(lambda: len(entries(log)) > stopped, lambda: slurm("scontrol", "show", "job", job) + output()[-999:])
     slurm("scancel", job)
     steps = [entry["step"] for entry in entries(log)]
     assert f"from step {stopped + 1}" in output() and steps == list(range(1, len(steps) + 1))

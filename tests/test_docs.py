@@ -1,0 +1,43 @@
+"""The `python` blocks of each page run, in order, as one script."""
+
+import textwrap
+
+import pytest
+from jobs import ROOT
+
+from mpipar._runtime.session import session
+
+
+def script_of(text):
+    """The blocks of a page, each at its own line number, so that a traceback points into the page."""
+    lines, block = [], None
+    for line in text.splitlines():
+        if block is None:
+            block = [] if line.strip() == "```python" else None
+            lines.append("")
+        elif line.strip() == "```":
+            lines += [*textwrap.dedent("\n".join(block)).split("\n"), ""]
+            block = None
+        else:
+            block.append(line)
+    assert block is None, "a block is not closed"
+    return "\n".join(lines)
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+def test_only_python_blocks_are_taken_and_keep_their_lines():
+    text = "Text\n```python\na = 1\n```\n```py\nb\n```\n- item\n  ```python\n  if a:\n      c = 2\n  ```"
+    assert dict(filter(lambda pair: pair[1], enumerate(script_of(text).split("\n"), 1))) == {
+        3: "a = 1",
+        10: "if a:",
+        11: "    c = 2",
+    }
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(session().world.share(tmp_path, "a folder for all ranks")[0])
+    exec(compile(script_of(page.read_text()), str(page), "exec"), {"__name__": "__main__"})
