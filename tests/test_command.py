@@ -84,6 +84,7 @@ def test_plan_changes_none_of_the_scripts_files(tmp_path):
         import beside, logging, os, pathlib, shutil, tempfile
         os.makedirs("runs/1")
         np.save("runs/1/data.npy", np.arange(4))
+        assert os.path.exists("runs/1/data.npy")
         logging.basicConfig(filename="events")
         with open("log", "a") as log:
             log.write(" and more")
@@ -101,7 +102,7 @@ def test_plan_changes_none_of_the_scripts_files(tmp_path):
         """,
     )
     assert done.returncode == 0, done.stderr
-    assert re.search(r"job.py:17 +numpy\(\) or item\(\) +all_gather i64\[4@dp\]", done.stdout)
+    assert re.search(r"job.py:18 +numpy\(\) or item\(\) +all_gather i64\[4@dp\]", done.stdout)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["beside.py", "job.py", "log", "old"]
     assert (tmp_path / "log").read_text() == (tmp_path / "old").read_text() == "kept"
 

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SKIPPED = "mkdir", "rmdir", "remove", "unlink", "truncate", "chmod", "utime"
 _SKIPPED_PAIRS = "rename", "replace", "link", "symlink"
 _CHANGES = {"os.mkdir", "os.rmdir", "os.remove", "os.rename", "os.truncate", "sqlite3.connect"}
-_open, _os_open = io.open, os.open
+_open, _os_open, _stat, _savetxt = io.open, os.open, os.stat, np.savetxt
 
 
 class _Overlay:
@@ -40,6 +42,14 @@ class _Overlay:
 
     def os_open(self, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
         return _os_open(self._instead(path, bool(flags & _WRITING), not flags & os.O_TRUNC), flags, *args, **kwargs)
+
+    def stat(self, path: Any, **kwargs: Any) -> os.stat_result:
+        is_named = self._copies and isinstance(path, str | os.PathLike)
+        return _stat(self._copies.get(os.path.realpath(path), path) if is_named else path, **kwargs)
+
+    def savetxt(self, fname: Any, *args: Any, **kwargs: Any) -> None:
+        """NumPy took hold of the real `open` for text files when it was imported."""
+        _savetxt(self._instead(fname, writes=True, keeps=False), *args, **kwargs)
 
     def skipping(self, function: Callable[..., Any], paths: int) -> Callable[..., Any]:
         """`function`, which does nothing if one of its first `paths` arguments is protected."""
@@ -93,6 +103,8 @@ def writes_discarded() -> Iterator[None]:
             (builtins, "open", overlay.open),
             (io, "open", overlay.open),
             (os, "open", overlay.os_open),
+            (os, "stat", overlay.stat),
+            (np, "savetxt", overlay.savetxt),
             (shutil, "rmtree", overlay.skipping(shutil.rmtree, 1)),
             (tempfile, "tempdir", folder),
             (sys, "dont_write_bytecode", True),
