@@ -41,8 +41,14 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
+      - operators.md
+      - data.md
+      - checkpoints.md
+      - gpt.md
       - launching.md
       - inspecting.md
+      - testing.md
+      - troubleshooting.md
   - Reference:
       - reference/world.md
       - reference/tensors.md
