@@ -12,6 +12,8 @@ from mpipar._sharding.rule import Factor, Factors
 
 Strategy = tuple[Shape, ...]
 Counts = dict[Factor, int]
+Splits = dict[Factor, Shape]
+"""The sizes of each factor's axes, outermost first."""
 
 
 class Signature(NamedTuple):
@@ -36,20 +38,18 @@ def lower(signature: Signature, strategy: Any, out_strategy: Any, home: Grid) ->
     """The layouts that a strategy spells on the ranks of `home`. An error names the fault and a way out."""
     try:
         _check_form(strategy, signature.operands, "operand")
-        counts = _counts(signature, strategy)
-        grid, axes = _grid(counts, home)
+        splits = {factor: (count,) for factor, count in _counts(signature, strategy).items()}
+        plain = _layouts(signature, splits, home)
     except ShardingError as error:
         raise ShardingError(f"{error}; {_repaired(signature, strategy, home.size)} would work") from None
-    operands = tuple(_layout(grid, axes, factors) for factors in signature.operands)
-    results = tuple(_layout(grid, axes, factors) for factors in signature.results)
     if out_strategy is None:
-        return Lowered(operands, results)
+        return plain
     try:
         _check_form(out_strategy, signature.results, "result")
-        return Lowered(operands, tuple(_recut(layout, cuts, home) for layout, cuts in zip(results, out_strategy)))
+        return _recut(signature, splits, out_strategy, home)
     except ShardingError as error:
-        plain = tuple(tuple(map(grid.count, layout.dims)) for layout in results)
-        raise ShardingError(f"in out_strategy {out_strategy}, {error}; out_strategy {plain} would work") from None
+        cuts = tuple(map(_cuts, plain.results))
+        raise ShardingError(f"in out_strategy {out_strategy}, {error}; out_strategy {cuts} would work") from None
 
 
 def _is_cut(count: Any) -> bool:
@@ -86,19 +86,18 @@ def _counts(signature: Signature, strategy: Strategy) -> Counts:
     return counts
 
 
-def _grid(counts: Counts, home: Grid) -> tuple[Grid, dict[Factor, Axes]]:
-    """An axis for each factor that is cut, then one along which the work is repeated."""
-    cut = {factor: count for factor, count in counts.items() if count > 1}
-    needed = math.prod(cut.values())
+def _grid(splits: Splits, home: Grid) -> tuple[Grid, dict[Factor, Axes]]:
+    """The axes of each factor that is cut, then one along which the work is repeated."""
+    cut = [(factor, size) for factor, sizes in splits.items() for size in sizes if size > 1]
+    needed = math.prod(size for _, size in cut)
     if home.size % needed:
-        grid = " x ".join(map(str, cut.values()))
+        grid = " x ".join(str(size) for _, size in cut)
         raise ShardingError(f"its grid of {grid} needs a multiple of {needed} ranks, and there are {home.size}")
-    if not cut:
-        return home, {}
-    sizes = {f"cut{axis}": count for axis, count in enumerate(cut.values())}
+    named = {f"cut{axis}": size for axis, (_, size) in enumerate(cut)}
     if needed < home.size:
-        sizes["repeat"] = home.size // needed
-    return Grid(home.ranks, tuple(sizes.values()), tuple(sizes)), {factor: (axis,) for axis, factor in enumerate(cut)}
+        named["repeat"] = home.size // needed
+    axes = {factor: tuple(axis for axis, (owner, _) in enumerate(cut) if owner == factor) for factor in splits}
+    return Grid(home.ranks, tuple(named.values()), tuple(named)) if cut else home, axes
 
 
 def _layout(grid: Grid, axes: dict[Factor, Axes], factors: Factors) -> Layout:
@@ -107,16 +106,44 @@ def _layout(grid: Grid, axes: dict[Factor, Axes], factors: Factors) -> Layout:
     return make_layout(grid, tuple(free.pop(factor, ()) for factor in factors))
 
 
-def _recut(layout: Layout, cuts: Shape, home: Grid) -> Layout:
-    """A layout with these cuts: if it can be, `layout` split further, so that a pending sum is only scattered."""
-    grid = layout.grid
-    for axis, size in enumerate(grid.shape):
-        room = [dim for dim, count in enumerate(cuts) if count % (grid.count(layout.dims[dim]) * size) == 0]
-        if room and axis not in layout.cut_axes:
+def _layouts(signature: Signature, splits: Splits, home: Grid) -> Lowered:
+    grid, axes = _grid(splits, home)
+    return Lowered(*(tuple(_layout(grid, axes, f) for f in side) for side in (signature.operands, signature.results)))
+
+
+def _cuts(layout: Layout) -> Shape:
+    return tuple(map(layout.grid.count, layout.dims))
+
+
+def _recut(signature: Signature, splits: Splits, out_strategy: Strategy, home: Grid) -> Lowered:
+    """Results with these cuts: where possible the plain ones split further, so that a pending sum is only scattered.
+
+    A sum over 8 ranks can be scattered as 2 x 4 only if those ranks are several axes, so that is tried next.
+    """
+    kept = {factor for factors in signature.results for factor in factors}
+    finer = {factor: sizes if factor in kept else _primes(*sizes) for factor, sizes in splits.items()}
+    for choice in splits, finer:
+        operands, plain = _layouts(signature, choice, home)
+        results = tuple(map(_split_further, plain, out_strategy))
+        if tuple(map(_cuts, results)) == out_strategy:
+            return Lowered(operands, results)
+    grids = [_grid({dim: (count,) for dim, count in enumerate(cuts)}, home) for cuts in out_strategy]
+    results = tuple(_layout(grid, axes, tuple(axes)) for grid, axes in grids)
+    return Lowered(_layouts(signature, splits, home).operands, results)
+
+
+def _split_further(layout: Layout, cuts: Shape) -> Layout:
+    """`layout` with each unused axis of its grid nested in the first dim that has room for it under `cuts`."""
+    for axis, size in enumerate(layout.grid.shape):
+        room = [dim for dim, held in enumerate(_cuts(layout)) if cuts[dim] % (held * size) == 0]
+        if room and size > 1 and axis not in layout.cut_axes:
             layout = layout.nested(room[0], (axis,))
-    if tuple(map(grid.count, layout.dims)) == cuts:
-        return layout
-    return _layout(*_grid(dict(enumerate(cuts)), home), tuple(range(len(cuts))))
+    return layout
+
+
+def _primes(count: int) -> Shape:
+    least = next((divisor for divisor in range(2, count) if count % divisor == 0), None)
+    return (count,) if least is None else (least, *_primes(count // least))
 
 
 def _repaired(signature: Signature, strategy: Any, ranks: int) -> Strategy:

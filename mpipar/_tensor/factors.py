@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mpipar._base.errors import ShapeError
+from mpipar._base.errors import ShapeError, TraceError
 from mpipar._graph.context import now, setting
 from mpipar._graph.custom import alias, ruled
 from mpipar._graph.movement import concatenate
@@ -31,7 +31,11 @@ def declared(spelling: str, shapes: tuple[Shape, ...]) -> Signature:
 
 def derived(call: Callable[[list[Tensor]], Any], types: Sequence[TensorType]) -> Signature:
     """The signature of `call(operands)`, found by tracing it on whole operands without data."""
-    operands, finals, results = _traced(call, types)
+    shapes = tuple(t.shape for t in types)
+    try:
+        operands, finals, results = _traced(call, types)
+    except TraceError:
+        return _of_shapes(shapes)
     classes = _Classes(operands)
     for node in ancestry(finals + results, lambda value: value.inputs):
         for first, *others in _linked(node):
@@ -41,7 +45,6 @@ def derived(call: Callable[[list[Tensor]], Any], types: Sequence[TensorType]) ->
         for dim in range(operand.type.ndim):
             classes.join((operand, dim), (final, dim))
     inputs, outputs = [classes.factors(x) for x in operands], tuple(map(classes.factors, results))
-    shapes = tuple(t.shape for t in types)
     if len(inputs) > 1:  # a dim of size 1 that is linked to nothing is broadcast, and so is needed whole
         uses = Counter(factor for factors in (*inputs, *outputs) for factor in factors)
         inputs = [
@@ -49,6 +52,12 @@ def derived(call: Callable[[list[Tensor]], Any], types: Sequence[TensorType]) ->
             for factors, shape in zip(inputs, shapes)
         ]
     return Signature(shapes, tuple(inputs), outputs, _ordered(inputs, outputs[0] if outputs else ()))
+
+
+def _of_shapes(shapes: tuple[Shape, ...]) -> Signature:
+    """For a call that needs data, such as `x[mask]`: operands of one shape are cut alike, and results are unknown."""
+    operands = tuple(tuple((shapes.index(shape), dim) for dim in range(len(shape))) for shape in shapes)
+    return Signature(shapes, operands, (), _ordered(operands, ()))
 
 
 class _Probe(Trace):

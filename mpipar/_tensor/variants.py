@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import DTypeError, ShardingError
+from mpipar._base.errors import DTypeError, ShapeError, ShardingError
 from mpipar._base.location import user_line
 from mpipar._graph.context import home_grid
 from mpipar._graph.primitive import move
@@ -54,7 +54,11 @@ class Variant:
         results = [read(x) for x in leaves if isinstance(x, Tensor)]
         results = [converted(x, self._dtype) if x.dtype in dtypes.FLOATS else x for x in results]
         if lowered:
-            results = [self._place(x, layout, "result") for x, layout in zip(results, lowered.results, strict=True)]
+            layouts = lowered.results or [x.type.layout.settled for x in results]
+            if [len(layout.dims) for layout in layouts] != [x.type.ndim for x in results]:
+                shapes = [x.shape for x in results]
+                raise ShapeError(f"the factors {self._factors!r} need a letter for each dim of the results {shapes}")
+            results = [self._place(x, layout, "result") for x, layout in zip(results, layouts)]
         remaining = iter(results)
         return unflatten(structure, [wrap(next(remaining)) if isinstance(x, Tensor) else x for x in leaves])
 

@@ -46,19 +46,18 @@ def _members(result: Any) -> list[Any]:
 
 def _seeds(result: Any, sens: Any, has_aux: bool) -> list[tuple[Any, Any]]:
     """Each result with its cotangent, which is None if it has none."""
-    outputs = _members(result)
-    given = (
-        _members(sens) if isinstance(sens, tuple | list | mp.Tensor) else [1 if sens is None else sens] * len(outputs)
-    )
+    outputs, given = _members(result), _members(1 if sens is None else sens)
+    if len(given) == 1 and not isinstance(given[0], mp.Tensor):
+        given *= len(outputs)
     if len(given) != len(outputs):
         raise mp.ArgumentError(f"the function has {len(outputs)} results, so sens needs as many, not {len(given)}")
-    seeds: list[tuple[Any, Any]] = []
-    for output, seed in zip(outputs, given):
-        counts = isinstance(output, mp.Tensor) and output.dtype in FLOATS and not (has_aux and seeds)
-        seeds.append(
-            (output, (seed if isinstance(seed, mp.Tensor) else mp.full_like(output, seed)) if counts else None)
-        )
-    return seeds
+
+    def cotangent(index: int, output: Any, seed: Any) -> Any:
+        if not isinstance(output, mp.Tensor) or output.dtype not in FLOATS or (has_aux and index):
+            return None
+        return seed if isinstance(seed, mp.Tensor) else mp.full_like(output, seed)
+
+    return [(output, cotangent(index, output, given[index])) for index, output in enumerate(outputs)]
 
 
 def _through_leaves(

@@ -136,7 +136,7 @@ def BatchMatMul(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool 
 
 @register
 class MatMul(Primitive):
-    """Without transposes it also takes two identical strategies that span the world, and then cuts its result that way."""
+    """Without transposes it also takes two identical strategies that span the world, and cuts its result so."""
 
     compute = staticmethod(BatchMatMul)
 
