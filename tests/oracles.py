@@ -32,7 +32,9 @@ def place(array, mesh, placements, requires_grad=False):
         block = x.local
         for placement, size, index in zip(placements, mesh.shape, mesh.coordinate or ()):
             if placement == mp.Partial():
-                noise = np.rint(3 * np.cos(9 * block.astype(np.float64))) * (2 * index - size + 1)
+                noise = np.rint(3 * np.cos(9 * np.nan_to_num(block.astype(np.float64), posinf=0, neginf=0))) * (
+                    2 * index - size + 1
+                )
                 block = (block * (index == 0) + noise).astype(array.dtype)
         x = mp.from_local(block, mesh, placements, shape=array.shape)
     x.requires_grad = requires_grad

@@ -6,6 +6,7 @@ from mpipar._kernels.launch import Launch
 from mpipar._kernels.lookup import lookup_launch
 from mpipar._kernels.loops import copy_launch, loop_launch
 from mpipar._kernels.matmul import dot_launch
+from mpipar._kernels.spread import spread_launch
 
 
 def generated_launch(call: Call, rank: int, threads: int) -> Launch | None:
@@ -14,7 +15,7 @@ def generated_launch(call: Call, rank: int, threads: int) -> Launch | None:
         return loop_launch(call, rank, threads)
     if call.kind == "copy":
         return copy_launch(call.inputs[0], call.outputs[0], threads)
-    return lookup_launch(call, rank, threads) if call.kind == "single" else None
+    return lookup_launch(call, rank, threads) or spread_launch(call, rank) if call.kind == "single" else None
 
 
 def fixed_launch(call: Call, threads: int) -> Launch | None:

@@ -27,7 +27,8 @@ class Collective:
 
 def summary(legs: Sequence[Leg]) -> str:
     """One line for legs that travel together."""
-    return str(legs[0]) + (f" and {len(legs) - 1} more" if len(legs) > 1 else "")
+    largest = max(legs, key=lambda leg: leg.source.size)
+    return str(largest) + (f" and {len(legs) - 1} more" if len(legs) > 1 else "")
 
 
 def describe(legs: Sequence[Leg], rank: int, where: str, why: str) -> Collective:
