@@ -258,3 +258,12 @@ def test_declared_factors():
             mp.Operator(mp.exp, "ij->i").shard(((2, 4),))(x)
         with pytest.raises(mp.ArgumentError, match="a letter for each dim"):
             mp.Operator(mp.exp, "ij")
+
+
+def test_a_composition_is_traced_once_for_all_its_strategies():
+    calls = []
+    double = mp.Operator(lambda x: calls.append(x.shape) or 2 * x)
+    with mp.dry_run(4):
+        for strategy in ((4, 1),), ((2, 2),), ((4, 1),):
+            double.shard(strategy)(mp.ones((4, 4)))
+    assert len(calls) == 1 + 3

@@ -38,7 +38,7 @@ def lower(signature: Signature, strategy: Any, out_strategy: Any, home: Grid) ->
     """The layouts that a strategy spells on the ranks of `home`. An error names the fault and a way out."""
     try:
         _check_form(strategy, signature.operands, "operand")
-        splits = {factor: (count,) for factor, count in _counts(signature, strategy).items()}
+        splits: Splits = {factor: (count,) for factor, count in _counts(signature, strategy).items()}
         plain = _layouts(signature, splits, home)
     except ShardingError as error:
         raise ShardingError(f"{error}; {_repaired(signature, strategy, home.size)} would work") from None

@@ -34,6 +34,7 @@ class Operator(Generic[Arguments, Result]):
         self.__name__ = type(function).__name__
         update_wrapper(self, function, updated=())
         self._function = self._plain = function
+        self._signatures: dict[Any, Any] = {}
         self._options: dict[str, Any] = {"factors": factors, "strategy": None, "out_strategy": None, "dtype": None}
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -62,7 +63,7 @@ class Operator(Generic[Arguments, Result]):
 
         changed = copy.copy(self)
         changed._options = self._options | options
-        changed._function = Variant(self._plain, self.__name__, **changed._options)
+        changed._function = Variant(self._plain, self.__name__, self._signatures, **changed._options)
         return changed
 
     def __repr__(self) -> str:

@@ -25,15 +25,21 @@ _KEPT_SIGNATURES = 256
 
 
 class Variant:
-    """`function` with a strategy, a precision or both."""
+    """`function` with a strategy, a precision or both. All variants of it share one cache of `signatures`."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str, factors: str | None, strategy: Any, out_strategy: Any, dtype: Any
+        self,
+        function: Callable[..., Any],
+        name: str,
+        signatures: dict[Any, Signature],
+        factors: str | None,
+        strategy: Any,
+        out_strategy: Any,
+        dtype: Any,
     ) -> None:
-        self._function, self._name, self._factors = function, name, factors
+        self._function, self._name, self._signatures, self._factors = function, name, signatures, factors
         self._strategy, self._out_strategy = _frozen(strategy), _frozen(out_strategy)
         self._dtype = None if dtype is None else dtypes.as_dtype(dtype)
-        self._signatures: dict[Any, Signature] = {}
         if self._dtype is not None and self._dtype not in dtypes.FLOATS:
             raise DTypeError(f"a precision is a float dtype such as mp.float16, not {self._dtype}; see astype")
         if strategy is None and out_strategy is not None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import mpipar as mp
-from mpipar.compat._foreign import retyped
+from mpipar.compat._foreign import refuse, retyped
 from mpipar.compat.mindspore._graphs import Graph
 from mpipar.compat.mindspore._tensor import Tensor
 
@@ -19,6 +19,10 @@ class Cell(mp.nn.Module):
 
     def __init__(self, auto_prefix: bool = True) -> None:
         super().__init__()
+
+    def __init_subclass__(cls) -> None:
+        if "forward" in vars(cls):
+            refuse(f"a Cell with a method named forward, which would run instead of {cls.__name__}.construct")
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the cell computes."""

@@ -33,6 +33,8 @@ def differentiate(
     inputs = [args[position] for position in positions]
     if weights:
         result, found = _through_leaves(call, inputs, weights, lambda result: _seeds(result, sens, has_aux))
+        if isinstance(fn, mp.nn.Module):
+            fn.zero_grad()  # a plan then computes no gradients for the parameters that are not listed
     else:
         result, pullback = mp.vjp(call, *inputs)
         found = list(pullback([seed for _, seed in _seeds(result, sens, has_aux)]))
