@@ -53,8 +53,8 @@ def conflict(mine: Status, other: Status, history_then: int | None) -> bool:
     """Whether the job cannot go on. `other` may be out of date; `history_then` is this rank's at the other's call."""
     if other.journal is not None or history_then not in (None, other.at.history):
         return True
-    if mine.state is State.LEFT:
-        return other.number > mine.number
+    if mine.state is State.LEFT and other.number > mine.number:
+        return True
     if other.state is State.LEFT:
         return other.number < mine.number or (mine.state is State.GROUPS and other.rank in mine.peers)
     if other.rank not in mine.peers:

@@ -2,7 +2,7 @@
 
 import itertools
 import linecache
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from mpipar._comm.status import Call, State, Status
@@ -41,10 +41,13 @@ def sides(views: Iterable[tuple[int, Call]]) -> str:
     return "\n".join(lines)
 
 
-def verdict(statuses: Sequence[Status], size: int) -> str:
-    """The cause that explains the most. Ranks that have no status did not answer."""
-    causes: list[Callable[[Sequence[Status], int], str | None]] = [_error, _exit, _disagreement, _stall]
-    return "mpipar: " + next(filter(None, (cause(statuses, size) for cause in causes)))
+def verdict(heard: Iterable[Status], size: int) -> str:
+    """The cause that explains the most, from the latest that each rank has said."""
+    statuses = sorted(heard, key=lambda s: s.rank)
+    present = [s for s in statuses if s.journal is not None or s.state is State.LEFT]
+    past = [s._replace(journal={s.number: s.at}) for s in statuses if s.journal is None and s.state is State.WAITS]
+    cause = _error(present, size) or _exit(present, size) or _disagreement(present + past) or _stall(present, size)
+    return f"mpipar: {cause}"
 
 
 def _error(statuses: Sequence[Status], size: int) -> str | None:
@@ -66,7 +69,7 @@ def _exit(statuses: Sequence[Status], size: int) -> str | None:
     return f"{name_ranks(ranks)} of {size} exited without the others:\n{_now(leavers)}" + _others(statuses, ranks)
 
 
-def _disagreement(statuses: Sequence[Status], size: int) -> str | None:
+def _disagreement(statuses: Sequence[Status]) -> str | None:
     journals = {s.rank: dict(s.journal or {}) for s in statuses}
     calls = {call for journal in journals.values() for call in journal.values()}
     for s in statuses:

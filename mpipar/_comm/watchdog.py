@@ -60,7 +60,7 @@ class Watchdog:
             if mine.code and waited > _EXIT_SECONDS:
                 self.end_job(mine)
             time.sleep(min(LOOK_SECONDS, 1e-4 + waited / 10))
-        statuses = sorted([mine, *self._heard.values()], key=lambda s: s.rank)
+        statuses = [mine, *self._heard.values()]
         if not self._rank and len({bool(s.code) for s in statuses}) > 1:
             say(verdict(statuses, self._size))
         self._finish()
@@ -92,12 +92,12 @@ class Watchdog:
             }
             if may_return and is_complete and is_orderly and not self._is_reported:
                 if is_first:
-                    say(verdict(statuses, self._size))
+                    say(verdict(self._heard.values(), self._size))
                 return self._finish()
             if (is_first and (is_complete or waited > _ANSWER_SECONDS)) or waited > _ANSWER_SECONDS + _REPORT_SECONDS:
                 if not self._is_reported:
                     self.tell(_REPORTED)
-                    say(verdict(statuses, self._size))
+                    say(verdict(self._heard.values(), self._size))
                 abort(next((s.code for s in statuses if s.code), 1))
 
     def _listen(self) -> None:
