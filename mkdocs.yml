@@ -31,6 +31,7 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            show_labels: false
             merge_init_into_class: true
             members_order: source
             filters: ["!^_"]
@@ -38,10 +39,13 @@ plugins:
             docstring_options: {warn_missing_types: false}
 
 nav:
-  - index.md
+  - Home: index.md
   - tutorial.md
   - Guides:
+      - parallelism.md
       - operators.md
+      - strategies.md
+      - precision.md
       - data.md
       - checkpoints.md
       - gpt.md
@@ -49,6 +53,8 @@ nav:
       - inspecting.md
       - testing.md
       - troubleshooting.md
+      - porting.md
+      - performance.md
   - Reference:
       - reference/world.md
       - reference/tensors.md
@@ -60,3 +66,5 @@ nav:
       - reference/models.md
       - reference/tools.md
       - reference/errors.md
+  - Contributing:
+      - architecture.md

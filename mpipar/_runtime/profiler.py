@@ -149,7 +149,7 @@ class _Stopwatch:
         started = perf_counter()
         found = World.extremes(self._world, numbers, what)
         if self._world.size > 1:
-            self._note("exposed", started, perf_counter(), f"meet for {what}", user_line())
+            self._note("exposed", started, perf_counter(), what.partition(":")[0], user_line())
         return found
 
     def _note(self, state: str, start: float, stop: float, name: str, where: str) -> None:

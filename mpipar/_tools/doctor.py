@@ -13,15 +13,15 @@ from typing import NamedTuple
 import threadpoolctl
 
 from mpipar._base.version import __version__
+from mpipar._comm.launcher import _OF_A_JOB
 from mpipar._kernels import blas, cache
 from mpipar._kernels.library import fixed
 from mpipar._kernels.matmul import library_for_large_products
 from mpipar._report.text import byte_size
 from mpipar._runtime.session import _THREAD_VARIABLES
 
-_SECONDS = 60
+_SECONDS = 120
 _LITTLE_SHARED_MEMORY = 256 << 20
-_OF_A_JOB = "PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER", "OMPI_COMM_WORLD"
 _OPEN_MPI_ANYWHERE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -76,7 +76,7 @@ def _mpi() -> Iterator[Finding]:
         return
     family = _family(_output(launcher, "--version")[1])
     if family != _family(library):
-        text = f"{launcher} is of {family}, but the library is of {_family(library)}: each rank would run alone"
+        text = f"{launcher} is of {family}, but the library is of {_family(library)}"
         yield Finding("launcher", text, "FAIL", cure)
         return
     if family == "Open MPI" and os.geteuid() == 0 and "OMPI_ALLOW_RUN_AS_ROOT" not in os.environ:
@@ -122,7 +122,8 @@ def _answer(*command: str) -> tuple[str, str]:
     answers = [line.removeprefix("answer: ") for line in lines if line.startswith("answer: ")]
     if succeeded and answers:
         return answers[0], ""
-    return "", ([line for line in lines if "Error: " in line] or lines or ["it printed nothing"])[-1]
+    reasons = [line.removeprefix("mpipar: ") for line in lines if line.startswith("mpipar: ") or "Error: " in line]
+    return "", (reasons or lines or ["it printed nothing"])[-1].partition(". ")[0]
 
 
 def _compiler() -> Iterator[Finding]:
