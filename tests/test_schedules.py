@@ -153,3 +153,17 @@ def test_planning_does_not_start_mpi(tmp_path):
             print(x.local_slices[0], mp.jit(mp.sum).plan(x).collectives[0].kind, "mpi4py.MPI" in sys.modules)
     """
     assert run_script(1, tmp_path, source).stdout.strip() == "slice(10, 12, None) all_reduce False"
+
+
+def test_a_collective_within_each_stage_does_not_tie_the_stages_together():
+    """The loss counts its labels over dp on every stage, but each stage's ranks only among themselves."""
+    with mp.dry_run(4):
+        mesh = mp.make_mesh(pp=2, dp=2)
+        model = mp.models.GPT(width=512, mesh=mesh)
+        loss_of = mp.microbatch(
+            lambda x: mp.cross_entropy(model(x), x), 4, combine="mean", schedule="1f1b", split="strided"
+        )
+        plan = mp.jit(lambda x: loss_of(x).backward()).plan(
+            mp.zeros((16, 64), "i8", mesh=mesh, placements={"dp": Shard(0)})
+        )
+    assert plan.simulate(lambda work: work.flops).ranks[-1].idle_share < 1 / 5

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.schedule import events_of
 from mpipar._compiler.steps import Step
+from mpipar._sharding.exchange import exchanges
 
 
 class Work(NamedTuple):
@@ -61,16 +62,19 @@ def work_of(step: Step) -> Work:
     return Work(step.name, bool(step.legs), phase, piece, step.flops, step.seconds, step.last.where)
 
 
+def _group(step: Step, rank: int) -> set[int]:
+    """A rank and those that it exchanges with."""
+    sides = (side for leg in step.legs for x in exchanges(leg, rank) for side in (x.sends, x.receives))
+    return {rank}.union(*(side.peers.tolist() for side in sides))
+
+
 def simulate(compilation: Compilation, cost: Callable[[Work], float]) -> Simulation:
-    """A transfer takes its cost from when the last of its ranks has started it, and slows no computation."""
+    """A transfer takes its cost from when a rank and all its peers have started it, and slows no computation."""
     ranks = range(compilation.world_size)
     programs = [events_of(compilation.events, rank) for rank in ranks]
     works = {step: work_of(step) for _, step in compilation.events}
     costs = {step: cost(work) for step, work in works.items()}
-    absent = dict.fromkeys(works, 0)
-    for action, step in (event for program in programs for event in program):
-        absent[step] += action == "start"
-    started = dict.fromkeys(works, 0.0)
+    started: dict[Step, dict[int, float]] = {step: {} for step in works}
     clocks, done = [0.0 for _ in ranks], [0 for _ in ranks]
     spans: list[list[Span]] = [[] for _ in ranks]
 
@@ -82,13 +86,14 @@ def simulate(compilation: Compilation, cost: Callable[[Work], float]) -> Simulat
                 clocks[rank] += costs[step]
                 spans[rank].append(Span("compute", time, clocks[rank], work))
             elif action == "start":
-                started[step] = max(started[step], time)
-                absent[step] -= 1
-            elif absent[step]:
-                break
+                started[step][rank] = time
             else:
-                spans[rank].append(Span("transfer", started[step], started[step] + costs[step], work))
-                clocks[rank] = max(time, started[step] + costs[step])
+                group = _group(step, rank)
+                if not group <= started[step].keys():
+                    break
+                begun = max(started[step][member] for member in group)
+                spans[rank].append(Span("transfer", begun, begun + costs[step], work))
+                clocks[rank] = max(time, begun + costs[step])
                 spans[rank] += [Span("wait", time, clocks[rank], work)] if clocks[rank] > time else []
             done[rank] += 1
         return done[rank] > before
