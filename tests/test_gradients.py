@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from oracles import check_operator, close, distinct, kinds, square_mesh
@@ -101,3 +103,20 @@ def test_recompute_gives_the_same_gradients_with_the_same_dropout(compiled):
         (mp.jit(step) if compiled else step)()
         found.append(w.grad.numpy())
     close(*found)
+
+
+def test_eager_recompute_keeps_only_its_result():
+    x = mp.tensor(distinct(200, 200), requires_grad=True)
+    block = mp.recompute(lambda h: mp.softmax(mp.dropout(mp.gelu(mp.layer_norm(h @ x)), 0.1)))
+    block(x)
+    tracemalloc.start()
+    result = block(x)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert result.local.nbytes < kept < 1.5 * result.local.nbytes
+
+
+def test_recompute_takes_jitted_calls():
+    x = distinct(4)
+    block = mp.recompute(lambda h: mp.exp(mp.jit(mp.sin)(2 * h)))
+    close(mp.grad(lambda h: block(h).sum())(x), 2 * np.cos(2 * x) * np.exp(np.sin(2 * x)))

@@ -28,6 +28,8 @@ class Context:
     engine: "Engine"
     taping = True
     """Whether calls on tracked values are recorded for differentiation."""
+    recomputing = False
+    """Whether all calls are recorded, tracked or not, so that they can be done again."""
     scope: Scope | None = None
     stage: Grid | None = None
     """The ranks of the pipeline stage that is running."""

@@ -1,16 +1,15 @@
 """Primitives that carry a gradient rule of their own, or stand for a call with several results."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from mpipar._base.location import user_line
 from mpipar._graph.context import now, setting
 from mpipar._graph.primitive import Op, Primitive, emit, unpartitioned
-from mpipar._graph.value import Value
+from mpipar._graph.value import Value, next_serial
 from mpipar._sharding.layout import TensorType, replicated
 
-OBJECT = np.dtype(object)
 GradientRule = Callable[..., Sequence[Value | None]]
 
 alias = Primitive("alias", unpartitioned, lambda block, x: x, lambda index, g, out, x: g)
@@ -25,15 +24,10 @@ ruled = Primitive(
 )
 
 
-def _call(block: Any, *arrays: np.ndarray, function: Callable[..., Any], rule: GradientRule) -> np.ndarray:
-    results = np.empty((), OBJECT)
-    results[()] = list(function(*arrays))
-    return results
-
-
-# Python code on local blocks. Its value is the list of its results, and its cotangent a dict by their index.
-call = Primitive("call", unpartitioned, _call, lambda g, out, *xs, function, rule: rule(g, *xs), joint=True)
-pick = Primitive("pick", unpartitioned, lambda block, x, index: x[()][index], lambda _, g, out, x, index: {index: g})
+# A call that has already run, and one of its results. They exist only on the tape, so nothing evaluates them.
+# The call's cotangent is a dict of its results' cotangents by their index.
+call = Primitive("call", unpartitioned, unpartitioned, lambda g, out, *xs, rule: rule(g, *xs), joint=True)
+pick = Primitive("pick", unpartitioned, unpartitioned, lambda _, g, out, x, index: {index: g})
 
 
 def _alias_op(value: Value) -> Op:
@@ -43,7 +37,7 @@ def _alias_op(value: Value) -> Op:
 
 def detached(value: Value) -> Value:
     """A new value with the same blocks, off the tape."""
-    if now.engine.records:
+    if now.engine.records or now.recomputing:
         with setting(taping=False):
             return emit(_alias_op(value), (value,))
     copy = Value(value.type, value.data)
@@ -65,12 +59,11 @@ def with_gradient(result: Value, operands: Sequence[Value], rule: GradientRule) 
     return emit(Op(ruled, (("rule", rule),), tuple(x.type for x in inputs), result.type), inputs)
 
 
-def call_op(function: Callable[..., Any], rule: GradientRule, operands: Sequence[Value], first: TensorType) -> Op:
-    """`function(*blocks)` on the ranks of its `first` result, with the gradient `rule(cotangents, *operands)`."""
-    bundle = TensorType((), OBJECT, replicated(first.layout.grid, 0))
-    return Op(call, (("function", function), ("rule", rule)), tuple(x.type for x in operands), bundle)
-
-
-def pick_op(bundle: Value, index: int, type: TensorType) -> Op:
-    """One result of a call."""
-    return Op(pick, (("index", index),), (bundle.type,), type)
+def put_on_tape(results: dict[int, Value], operands: Sequence[Value], rule: GradientRule) -> None:
+    """Make `results`, by index, those of one call on `operands`, with the gradient `rule(cotangents, *operands)`."""
+    bundle = Value(TensorType((), np.dtype(object), replicated(now.engine.grid, 0)))
+    bundle.op = Op(call, (("rule", rule),), tuple(x.type for x in operands), bundle.type)
+    bundle.inputs, bundle.tracked, bundle.where = tuple(operands), True, user_line()
+    for index, value in results.items():
+        value.op = Op(pick, (("index", index),), (bundle.type,), value.type)
+        value.inputs, value.tracked, value.where, value.serial = (bundle,), True, bundle.where, next_serial()

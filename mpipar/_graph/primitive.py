@@ -154,7 +154,7 @@ def emit(op: Op, operands: tuple[Value, ...], why: str = "") -> Value:
         out.is_weight = True
     if tracked and op.differentiable and now.taping:
         out.tracked = True
-    if out.tracked or engine.records:
+    if out.tracked or engine.records or now.recomputing:
         out.op, out.inputs, out.why = op, operands, why
         out.scope, out.salt, out.where = now.scope, now.salt, now.where or user_line()
     engine.run(out, op, operands, why)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from mpipar._graph.context import now, setting
+from mpipar._graph.custom import pick
 from mpipar._graph.primitive import emit
 from mpipar._graph.value import Value, ancestry, next_serial
 
@@ -26,10 +27,13 @@ def replay(nodes: Sequence[Value], known: dict[Value, Value], as_recorded: bool 
 
 def forget(results: Sequence[Value], since: int) -> list[Value]:
     """Stand-ins for `results` whose tape keeps no value made after the serial number `since`."""
-    inside = ancestry(results, lambda value: [x for x in value.inputs if x.serial > since and x.op is not None])
+
+    def is_inside(value: Value) -> bool:
+        return value.serial > since and value.op is not None and value.op.primitive is not pick and not value.owner
+
     ghosts: dict[Value, Value] = {}
-    for value in inside:
-        if value.serial > since and value.op is not None:
+    for value in ancestry(results, lambda value: value.inputs if is_inside(value) else ()):
+        if is_inside(value):
             ghost = ghosts[value] = copy.copy(value)
             ghost.inputs = tuple([ghosts.get(x, x) for x in value.inputs])
             if value not in results:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._comm.transfer import Transfer
-from mpipar._compiler.program import ARENA, Buffer, Call, Program, View
+from mpipar._compiler.program import ARENA, Call, Program, View
 from mpipar._kernels.cache import BuildError
 from mpipar._kernels.launch import Launch
 from mpipar._kernels.library import Kernels, fixed
@@ -42,7 +42,6 @@ class Executable:
         self._table: Any = (ctypes.c_void_p * program.slots)()
         self._constants = [address_of(array) for _, array in program.constants]
         self._fresh = [view for view in program.outputs if (view.buffer.slot or 0) > len(program.inputs)]
-        self._objects: dict[Buffer, np.ndarray] = {}
         self._arrays: dict[Call, tuple[list[np.ndarray], list[np.ndarray]]] = {}
         self._transfers: dict[object, Transfer] = {}
         self._in_python = [call for call in program.calls if call not in self._launches and call.kind != "wait"]
@@ -108,8 +107,6 @@ class Executable:
             ]
 
     def _array(self, view: View) -> np.ndarray:
-        if view.dtype.hasobject:
-            return self._objects.setdefault(view.buffer, np.empty((), object))
         return borrowed(view, self._slots)
 
     def _merged_actions(self) -> list[Action]:

@@ -171,7 +171,8 @@ def recompute(fn: Callable[..., Any]) -> Callable[..., Any]:
     def forgetful(*args: Any, **kwargs: Any) -> Any:
         since = next_serial()
         returned: list[Any] = []
-        structure = flatten(fn(*args, **kwargs), returned)
+        with setting(recomputing=now.taping):
+            structure = flatten(fn(*args, **kwargs), returned)
         kept = iter(forget([read(x) for x in returned if isinstance(x, Tensor)], since))
         return unflatten(structure, [wrap(next(kept)) if isinstance(x, Tensor) else x for x in returned])
 

@@ -13,9 +13,9 @@ from mpipar._base.errors import DTypeError
 from mpipar._base.location import user_line
 from mpipar._graph.autodiff import cotangents
 from mpipar._graph.context import now, setting
-from mpipar._graph.custom import call_op, pick_op, variable
+from mpipar._graph.custom import put_on_tape, variable
 from mpipar._graph.replay import replay
-from mpipar._graph.value import Value, ancestry, next_serial
+from mpipar._graph.value import Value, ancestry
 from mpipar._report.plan import Plan
 from mpipar._runtime.eager import EAGER
 from mpipar._tensor.compiled import Compiled
@@ -51,7 +51,7 @@ class Jitted:
         inputs = tuple(values) if compiled.is_differentiable else ()
         results = compiled.run(tensors, values)
         if inputs:
-            _put_on_tape(compiled, inputs, results)
+            _make_differentiable(compiled, inputs, results)
         if compiled.structure is None and results:
             return wrap(results[0])
         remaining = iter(results)
@@ -175,7 +175,7 @@ def _as_argument(leaf: Any, check: bool = True) -> Any:
 _pullbacks: WeakKeyDictionary[Compiled, Jitted] = WeakKeyDictionary()
 
 
-def _put_on_tape(compiled: Compiled, inputs: tuple[Value, ...], results: list[Value]) -> None:
+def _make_differentiable(compiled: Compiled, inputs: tuple[Value, ...], results: list[Value]) -> None:
     """The tape gets one node for the call. Its gradient runs the recorded graph again, forward and backward."""
     if compiled not in _pullbacks:
         _pullbacks[compiled] = Jitted(_pullback(compiled.inputs, compiled.results))
@@ -187,17 +187,7 @@ def _put_on_tape(compiled: Compiled, inputs: tuple[Value, ...], results: list[Va
             None if g is None else read(g) for g in run([*map(wrap, operands)], {n: wrap(g) for n, g in seeds.items()})
         ]
 
-    bundle = Value((op := call_op(compiled.run, rule, inputs, results[0].type)).type)
-    bundle.op, bundle.inputs, bundle.tracked, bundle.where = op, inputs, True, user_line()
-    for index, (value, traced) in enumerate(zip(results, compiled.results)):
-        if traced.tracked:
-            value.op, value.inputs, value.tracked, value.where = (
-                pick_op(bundle, index, value.type),
-                (bundle,),
-                True,
-                bundle.where,
-            )
-            value.serial = next_serial()
+    put_on_tape({n: value for n, value in enumerate(results) if compiled.results[n].tracked}, inputs, rule)
 
 
 def _pullback(inputs: list[Value], results: list[Value]) -> Callable[..., list[Tensor | None]]:

@@ -59,6 +59,8 @@ def replace(variable: Tensor, value: Value) -> None:
     """Make `value`, which nothing else refers to yet, the tensor's own: a leaf if its last one was."""
     old = variable._value
     value.tracked, value.owner, value.is_weight = old.tracked, old.owner, old.is_weight
+    if not now.engine.records:
+        value.op, value.inputs = None, ()  # state must not keep the computation that it came from alive
     variable._value = value
 
 
