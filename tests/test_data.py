@@ -1,0 +1,197 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import os
+import signal
+
+import numpy as np
+import pytest
+from files import common, on_rank_zero
+from oracles import all_placements, close, distinct, place, square_mesh
+
+import mpipar as mp
+from mpipar.io._shuffle import shuffled
+
+pytestmark = pytest.mark.mpi
+ROWS = {"x": mp.Shard(0), "y": mp.Shard(0)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return common(tmp_path) / "data"
+
+
+class Squares:
+    def __init__(self, item=lambda i: {"x": np.full(3, i * i), "label": (i, i / 2), "tokens": [i, 1]}):
+        self.item, self.asked = item, []
+
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return self.item(index)
+
+
+def test_batches_of_arrays_and_memory_maps_under_every_layout(path):
+    mesh, x, y = square_mesh(), distinct(11, 3), np.arange(11)
+    on_rank_zero(lambda: x.astype(">f8").tofile(path))
+    for placements in all_placements(mesh, 2, partial=False):
+        loader = mp.io.DataLoader((np.memmap(path, ">f8", "r", shape=x.shape), y), 5, mesh, placements)
+        with mp.record_collectives() as log:
+            batches = list(loader)
+        assert log == [] and len(batches) == len(loader) == 3 and batches[0][0].placements == placements
+        for start, (inputs, labels) in zip((0, 5, 10), batches):
+            close(inputs, x[start : start + 5])
+            close(labels, y[start : start + 5])
+
+
+def test_a_rank_asks_a_dataset_only_for_its_rows():
+    dataset, mine, order = Squares(), [], []
+    for batch in mp.io.DataLoader(dataset, 5, square_mesh(), ROWS, shuffle=True):
+        index, half = batch["label"]
+        mine += index.local.tolist()
+        order += index.tolist()
+        close(batch["x"], np.tile(index.numpy()[:, None] ** 2, 3))
+        assert half.dtype == mp.float32 and batch["tokens"].tolist() == [[i, 1] for i in index.tolist()]
+    assert dataset.asked == mine and sorted(order) == list(range(11)) != order
+    assert order == next(iter(mp.io.DataLoader(np.arange(11), 11, shuffle=True))).tolist()
+
+
+def test_ranks_outside_the_mesh_read_nothing():
+    dataset, last = Squares(lambda i: i), mp.ProcessMesh([mp.world_size() - 1], ["x"])
+    assert next(iter(mp.io.DataLoader(dataset, 3, last, [mp.Shard(0)]))).tolist() == [0, 1, 2]
+    assert dataset.asked == ([0, 1, 2] if last.coordinate else [])
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_loader_goes_on_from_any_position(drop_last):
+    def make(seed):
+        return mp.io.DataLoader(np.arange(7), 3, square_mesh(), ROWS, shuffle=True, seed=seed, drop_last=drop_last)
+
+    loader, states, batches = make(1), [], []
+    for _, batch in zip(range(7), loader.forever()):
+        states.append(loader.state_dict())
+        batches.append(batch.tolist())
+    assert list(map(len, batches[:3])) == [3, 3, 3 if drop_last else 1] and batches[0] != batches[len(loader)]
+    for state, following in zip(states, batches[1:]):
+        (loader := make(2)).load_state_dict(state)
+        assert next(iter(loader)).tolist() == following
+
+
+def test_the_order_is_a_fair_permutation_of_any_length():
+    for size in (1, 2, 16, 17, 1000):
+        assert sorted(shuffled(np.arange(size), size, 0, 0)) == list(range(size))
+    firsts = np.bincount([shuffled(np.arange(1), 13, 0, epoch)[0] for epoch in range(390)], minlength=13)
+    assert firsts.min() > 12 and firsts.max() < 52
+    assert 0.45 < shuffled(np.arange(1000), 10**15, 0, 0).mean() / 10**15 < 0.55
+
+
+def test_bad_datasets_are_errors_on_every_rank():
+    mesh = square_mesh()
+    for dataset, batch, placements, message in [
+        (np.arange(3), 0, ROWS, "global_batch"),
+        (np.arange(0), 1, ROWS, "has 0 items"),
+        ((np.arange(3), np.arange(4)), 1, ROWS, "one number of rows"),
+        (iter([1]), 1, ROWS, "__len__ and __getitem__"),
+        (np.arange(3), 1, {"x": mp.Partial()}, "Replicate"),
+        (Squares(lambda i: np.zeros(1 + (i == 10))), 11, ROWS, r"item 10 has float64\[2\]"),
+        (Squares(lambda i: "text" if i == 10 else 1), 11, ROWS, "not str"),
+        (Squares(lambda i: np.load("/no/such/file") if i == 10 else 1), 11, ROWS, "cannot read the dataset"),
+    ]:
+        with pytest.raises(mp.Error, match=message):
+            list(mp.io.DataLoader(dataset, batch, mesh, placements))
+    for dataset in [np.arange(4) + mp.rank(), Squares(lambda i: mp.rank())] if mp.world_size() > 1 else []:
+        with pytest.raises(mp.MismatchError):
+            list(mp.io.DataLoader(dataset, 2, mesh, {}))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("byteorder", "<>")
+def test_npy_files_by_blocks(path, order, byteorder):
+    mesh, path = square_mesh(), path.with_suffix(".npy")
+    array = np.asarray(distinct(5, 2, 7), f"{byteorder}f4", order=order)
+    on_rank_zero(lambda: np.save(path, array))
+    expected = path.read_bytes()
+    for placements in all_placements(mesh, 3, partial=False)[1::3]:
+        with mp.record_collectives() as log:
+            x = mp.io.load_npy(path, mesh, placements)
+            mp.io.save_npy(path, x, order=order, byteorder=byteorder)
+        assert log == [] and x.dtype == mp.float32 and path.read_bytes() == expected
+        close(x.local, array[x.local_slices])
+
+
+def test_odd_and_bad_npy_files(path):
+    for array in (np.array(3), np.zeros((0, 2)), np.array([True, False])):
+        mp.io.save_npy(path, array)
+        close(np.load(path), array)
+        close(mp.io.load_npy(path), array)
+    mp.io.save_npy(path, place(distinct(4), square_mesh(), [mp.Partial(), mp.Partial()]))
+    close(np.load(path), distinct(4))
+    good, objects = path.read_bytes(), io.BytesIO()
+    np.save(objects, np.array([{}]))
+    for data, message in [(good[:-1], "truncated"), (good[:30], "damaged"), (objects.getvalue(), "pickled")]:
+        on_rank_zero(lambda data=data: path.write_bytes(data))
+        with pytest.raises(mp.FormatError, match=message):
+            mp.io.load_npy(path)
+
+
+TEXT = "Où est le café? 日本語 😀\n\nA second line,\tand a third:\nthe end.\n"
+
+
+def test_text_is_the_same_however_it_was_saved(path):
+    windows = TEXT.replace("\n", "\r\n")
+    forms = [TEXT.encode(), windows.encode(), TEXT.replace("\n", "\r").encode(), TEXT.encode("utf-8-sig")]
+    forms += [(mark + windows).encode(f"utf-16-{end}") for mark in ("", "\ufeff") for end in ("le", "be")]
+    forms += [TEXT.encode("utf-32"), *(module.compress(windows.encode("utf-16")) for module in (gzip, bz2, lzma))]
+    for data in forms:
+        on_rank_zero(lambda data=data: path.write_bytes(data))
+        assert mp.io.load_text(path).tobytes() == TEXT.encode()
+    on_rank_zero(lambda: path.write_bytes(windows.encode() * 9000))  # several pieces
+    assert mp.io.load_text(path).tobytes() == TEXT.encode() * 9000
+
+
+def test_only_one_rank_reads_a_text_and_plain_text_is_not_copied(path, monkeypatch):
+    on_rank_zero(lambda: path.write_bytes(TEXT.encode()))
+    if mp.rank():
+        monkeypatch.delattr("mpipar.io._text.pieces")
+    assert mp.io.load_text(path).filename == path.resolve()
+
+
+def test_text_that_cannot_be_read_names_the_cause(path):
+    with pytest.raises(mp.FileError, match="No such file"):
+        mp.io.load_text(path)
+    for data, message in [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf", "is empty"),
+        (b"\0" * 99, "byte 0x00"),
+        (gzip.compress(TEXT.encode())[:-9], "compressed, and truncated"),
+        (TEXT.encode("utf-16")[:-1], "truncated"),
+        ("one\ncafé\n".encode("cp1252"), "encoding cannot be told: line 2 has the byte 0xe9"),
+    ]:
+        on_rank_zero(lambda data=data: path.write_bytes(data))
+        with pytest.raises(mp.FormatError, match=message):
+            mp.io.load_text(path)
+    assert mp.io.Tokenizer().decode(mp.io.load_text(path, encoding="cp1252")) == "one\ncafé\n"
+    with pytest.raises(mp.ArgumentError, match="no text encoding"):
+        mp.io.load_text(path, encoding="klingon")
+
+
+def test_a_resumed_log_drops_the_steps_that_come_again(path):
+    on_rank_zero(lambda: path.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"st'))
+    mp.io.StepLog(path, keep=2).write(3, loss=np.float32(0.5))
+    assert list(map(json.loads, path.read_text().splitlines())) == [{"step": 1}, {"step": 2}, {"step": 3, "loss": 0.5}]
+    with pytest.raises(mp.FileError, match="cannot write"):
+        mp.io.StepLog(path / "deeper")
+
+
+def test_all_ranks_learn_of_a_signal_to_one():
+    before = signal.getsignal(signal.SIGTERM)
+    with mp.io.StopSignal() as stop:
+        assert not stop.received()
+        if mp.rank() == mp.world_size() - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        assert stop.received()
+    assert signal.getsignal(signal.SIGTERM) == before
