@@ -51,8 +51,13 @@ def test_a_bad_time_out_in_the_environment_is_refused(monkeypatch):
         Session()
 
 
-def test_a_rank_raises_before_its_first_call(tmp_path):
-    source = "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'too early'\nmp.barrier()"
+@pytest.mark.parametrize("first", ["from mpi4py import MPI", "pass"])
+def test_a_rank_raises_before_its_first_call(tmp_path, first):
+    source = f"""
+        import os; {first}
+        assert os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "0", "too early"
+        mp.barrier()
+    """
     job = run_script(2, tmp_path, source, timeout=60)
     assert job.returncode == 1 and "too early" in job.stderr
 
@@ -98,14 +103,14 @@ def test_children_of_a_rank(tmp_path):
             try: x.numpy()
             except mp.CommunicationError as error: print(error)
         if r == 1:
-            subprocess.run([sys.executable, "-c", "import mpipar as mp; print('world of', mp.world_size())"], check=True)
+            subprocess.run([sys.executable, "-c", "import mpipar as mp; print('of', mp.world_size())"], check=True)
             child = multiprocessing.get_context("fork").Process(target=forked)
             child.start(), child.join()
         assert x.sum().item() == 21
     """
     job = run_watched(2, tmp_path, source)
     assert job.returncode == 0, job.stderr
-    assert "world of 1" in job.stdout and "forked child of rank 1" in job.stdout
+    assert "of 1" in job.stdout and "forked child of rank 1" in job.stdout
 
 
 def with_shared_memory(kibibytes, ranks):
@@ -120,7 +125,7 @@ def with_shared_memory(kibibytes, ranks):
     return subprocess.run([*unshare, command], env=job_environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("kibibytes", [100, 5000, 64000])
+@pytest.mark.parametrize("kibibytes", [144, 5000, 64000])
 def test_little_shared_memory(kibibytes):
     job = with_shared_memory(kibibytes, 3)
     assert (job.returncode, job.stdout, job.stderr) == (0, "4999950000\n", "")

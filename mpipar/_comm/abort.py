@@ -43,6 +43,9 @@ def abort(code: int) -> NoReturn:
     time.sleep(_FORWARD_SECONDS)
     if MPI := running_mpi():
         MPI.COMM_WORLD.Abort(code)
+    with suppress(KeyError, ValueError, OSError):  # MPICH's launcher lets a rank exit unnoticed before MPI has started
+        os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
+        time.sleep(_DRAIN_SECONDS)
     os._exit(code)
 
 

@@ -9,9 +9,10 @@ from functools import wraps
 from types import FrameType, TracebackType
 from typing import Any
 
+from mpipar._base.errors import CommunicationError
 from mpipar._base.location import user_line
 from mpipar._comm.abort import abort
-from mpipar._comm.launcher import running_mpi
+from mpipar._comm.launcher import launched, running_mpi
 from mpipar._comm.world import World
 
 _INTERRUPTED = 130
@@ -97,7 +98,11 @@ def _main_frame() -> FrameType | None:
 
 @atexit.register
 def _abort_if_failed_early(process: int = os.getpid()) -> None:
-    """A rank that started MPI itself, and raised before its first call of mpipar, would wait in MPI_Finalize."""
-    MPI = running_mpi()
-    if hasattr(sys, "last_value") and not World.started and MPI and MPI.COMM_WORLD.size > 1 and os.getpid() == process:
+    """A rank that raises before its first call of mpipar would leave the others waiting for it to start."""
+    error, MPI = getattr(sys, "last_value", None), running_mpi()
+    is_refusal = isinstance(error, CommunicationError)  # of all ranks, which have their own way to end
+    is_uncaught = error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None
+    if not is_uncaught or is_refusal or World.started or os.getpid() != process:
+        return
+    if (MPI.COMM_WORLD.size > 1) if MPI else (launched()[1] > 1 and "PMI_FD" in os.environ):
         abort(1)

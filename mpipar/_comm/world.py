@@ -57,9 +57,10 @@ class World:
     """Whether this process has made one."""
 
     def __init__(self, comm: Any = None, timeout: float = math.inf) -> None:
-        MPI = self.MPI = start_mpi(is_own_world=comm is None)
+        start_seconds = max(timeout, _LEAST_START_SECONDS)
+        MPI = self.MPI = start_mpi(comm is None, start_seconds)
         self.timeout, self.is_forked = timeout, False
-        self.comm = self._duplicate(MPI.COMM_WORLD if comm is None else comm)
+        self.comm = self._duplicate(MPI.COMM_WORLD if comm is None else comm, start_seconds)
         World.started = True
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
@@ -220,10 +221,10 @@ class World:
         trace = "".join(traceback.format_exception(error))
         return Status(self.rank, state, self._journal.count, at, code=code, trace=trace)
 
-    def _duplicate(self, comm: Any) -> Any:
+    def _duplicate(self, comm: Any, limit: float) -> Any:
         """The first call that needs all ranks, for which there is no watchdog yet."""
         duplicate, request = comm.Idup()
-        started, limit = time.perf_counter(), max(self.timeout, _LEAST_START_SECONDS)
+        started = time.perf_counter()
         while not request.Test():
             time.sleep(_NAP_SECONDS)
             if time.perf_counter() - started > limit + min(comm.rank, 10):  # so that the first rank speaks for all
