@@ -98,7 +98,8 @@ def test_plan_changes_none_of_the_scripts_files(tmp_path):
             assert os.listdir(folder) == ["file"]
         x = mp.shard_tensor(np.load("runs/1/data.npy"), mp.make_mesh(dp=-1), [mp.Shard(0)])
         np.savetxt("result", x.numpy())
-        mp.save("checkpoint", {"x": x})
+        mp.save("checkpoint", {"x": x, "step": 3})
+        assert mp.load("checkpoint", {"x": x}) == {"step": 3}
         """,
     )
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """Runs an ordinary script as a dry run, and collects the plans of the jitted functions that it calls."""
 
+import copy
 import os
 import runpy
 import sys
@@ -11,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+import mpipar
 from mpipar._base.location import user_line
 from mpipar._graph.context import now
 from mpipar._graph.primitive import Op, move
@@ -24,6 +26,8 @@ from mpipar._tensor.tensor import Tensor, read
 from mpipar._tensor.tracing import dry_run
 from mpipar._tensor.trees import flatten
 from mpipar._tools.overlay import writes_discarded
+from mpipar.io._checkpoint import load
+from mpipar.io._contents import Contents
 
 _TRACES = 2
 """Calls with one signature that are traced. The first may make state or gradients that the second finds."""
@@ -56,6 +60,7 @@ class Rehearsal:
         self._results: dict[Any, list[Any]] = {}
         self._plan_counts: Counter[Jitted] = Counter()
         self._known: set[Traffic] = set()
+        self._saved: dict[str, dict[str, Any]] = {}
         self._idle, self._inside = 0, False
 
     def run(self, script: Path, arguments: list[str]) -> BaseException | None:
@@ -68,6 +73,7 @@ class Rehearsal:
                 patch.object(Jitted, "__call__", lambda jitted, /, *args, **kwargs: self._jitted(jitted, args, kwargs)),
                 patch.object(Tensor, "numpy", lambda tensor, dst=None: self._whole(tensor, dst)),
                 patch.object(Tensor, "local", property(self._block)),
+                patch.multiple(mpipar, save=self._save, load=self._load),
                 patch.object(sys, "argv", [str(script), *arguments]),
                 patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
                 redirect_stdout(sys.stderr),
@@ -140,6 +146,14 @@ class Rehearsal:
         self.made_up = user_line()
         self._wait(_REPEAT)
         return np.ones(shape, dtype) if np.prod(shape) < 1 << 24 else np.broadcast_to(np.ones((), dtype), shape)
+
+    def _save(self, path: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+        """There is no data to write, but the script may want to load its checkpoint again."""
+        self._saved[os.path.abspath(path)] = copy.deepcopy(Contents(state, None).values)
+
+    def _load(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        values = self._saved.get(os.path.abspath(path))
+        return load(path, *args, **kwargs) if values is None else values
 
     def _wait(self, amount: int) -> None:
         self._idle += amount
