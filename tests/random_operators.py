@@ -246,3 +246,77 @@ def micro_batches(b):
 def recomputed(b):
     ours, numpys, operands = b.choice([gelu, binary, layer_norm, softmaxes, matmul, attention])(b)
     return mp.recompute(lambda *xs: mp.sin(ours(*xs))), lambda *xs: np.sin(numpys(*xs)), operands
+
+
+@maker
+@maker
+def assembly(b):
+    x, axis, shape = with_axis(b)
+    widths, reps = b.rng.integers(0, 3, (len(shape), 2)).tolist(), b.rng.integers(1, 3, len(shape)).tolist()
+    shift = int(b.rng.integers(-4, 5))
+    functions = [
+        lambda m, x: m.pad(x, widths, constant_values=0.5),
+        lambda m, x: m.tile(x, reps),
+        lambda m, x: m.roll(x, shift, axis),
+        lambda m, x: m.flip(x, axis),
+        lambda m, x: m.repeat(x, 2, axis),
+        lambda m, x: m.stack([x, 2 * x], axis),
+        lambda m, x: m.split(x, [1, 3], axis)[1],
+        lambda m, x: m.cumsum(x, axis),
+        lambda m, x: m.tril(x, shift) if x.ndim > 1 else m.prod(x),
+    ]
+    return both(b.choice(functions + [lambda m, x: m.sort(x, axis)] * b.is_exact), x)
+
+
+@maker
+def einsum(b):
+    x = b.recent()
+    sizes = dict(zip("abcde", b.values[x].shape)) | {"z": 2}
+    other = [label for label in b.rng.permutation(list(sizes)) if b.rng.random() < 0.6]
+    own = list(sizes)[:-1]
+    out = [label for label in b.rng.permutation(sorted({*own, *other})) if b.rng.random() < 0.6]
+    subscripts = f"{''.join(own)},{''.join(other)}->{''.join(out)}"
+    return both(lambda m, x, y: m.einsum(subscripts, x, y), x, b.new(tuple(sizes[label] for label in other)))
+
+
+@maker
+def advanced_indexing(b):
+    x = b.recent(lambda v: v.ndim > 1 and v.size)
+    shape, count = b.values[x].shape, random_shape(b.rng, 1)
+    first, last = b.new(count, min(shape[0], 200)), b.new(count, min(shape[-1], 200))
+    along = b.new((*shape[:-1], 2), min(shape[-1], 200))
+    return b.choice(
+        [
+            both(lambda m, x, i, j: x[i, ..., j], x, first, last),
+            both(lambda m, x, i: m.take_along_axis(x, i, -1), x, along),
+        ]
+    )
+
+
+@maker
+def update(b):
+    x, adds = b.recent(lambda v: v.ndim and v.size), b.choice([False, True])
+    rows, *rest = b.values[x].shape
+
+    def numpys(x, index, values):
+        x = x.copy()
+        for row, value in zip(index, values):
+            x[row] = value + (x[row] if adds else 0)
+        return x
+
+    operands = [x, b.new((3,), min(rows, 200)), b.new((3, *rest))]
+    return lambda x, index, values: getattr(x.at[index], "add" if adds else "set")(values), numpys, operands
+
+
+@maker
+def convolution(b):
+    batch, channels, side, stride, padding = (int(n) for n in b.rng.integers([1, 1, 3, 1, 0], [4, 4, 6, 3, 2]))
+
+    def numpys(x, w):
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * 2), (2, 3), (2, 3)
+        )
+        return np.einsum("nchwij,ocij->nohw", windows[:, :, ::stride, ::stride], w)
+
+    operands = [b.new((batch, channels, side, 4)), b.new((3, channels, 2, 3))]
+    return lambda x, w: mp.conv2d(x, w, stride=stride, padding=padding), numpys, operands
