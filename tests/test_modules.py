@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from oracles import close, distinct, kinds, square_mesh
@@ -65,3 +68,20 @@ def test_load_state_dict_keeps_layouts_and_refuses_what_does_not_fit():
     target.load_state_dict(source.state_dict())
     close(target.tied, source.tied.numpy())
     assert target.tied.placements == [Replicate(), Shard(1)] and target.tied.requires_grad
+
+
+def test_a_deep_copy_trains_apart_from_its_original():
+    def step_of(net):
+        optimizer = mp.optim.SGD(net.parameters(), 0.1)
+        return mp.jit(lambda: (net(mp.ones((2, 4))).sum().backward(), optimizer.step(), optimizer.zero_grad()))
+
+    net = mp.parallelize(nn.MicroBatchInterleaved(Net()), square_mesh(), {"module.tied": {"y": Shard(1)}})
+    (step := step_of(net))()
+    twin, before = copy.deepcopy(net), net.module.tied.numpy()
+    step()
+    close(twin.module.tied, before)
+    step_of(twin)()
+    close(twin.module.tied, net.module.tied.numpy())
+    assert twin.module.tied is twin.module.blocks[0]["up"].weight and twin.module.tied.mesh == square_mesh()
+    with pytest.raises(mp.Error, match="mp.save"):
+        pickle.dumps(net)

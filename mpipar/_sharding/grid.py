@@ -22,6 +22,9 @@ class Grid(metaclass=Interned):
         self.position = {rank: index for index, rank in enumerate(ranks)}
         self.digest = hash((ranks, shape, text_digest(repr(names))))
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Grid, (self.ranks, self.shape, self.names)  # so that a copy is the interned grid again
+
     def __str__(self) -> str:
         axes = ", ".join(f"{name}={size}" for name, size in zip(self.names, self.shape))
         if self.ranks == tuple(range(self.size)):

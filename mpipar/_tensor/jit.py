@@ -1,5 +1,6 @@
 """`jit`: signatures, the cache of traces, and gradients through a compiled call."""
 
+import copy
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -41,6 +42,9 @@ class Jitted:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
+        return Jitted(copy.deepcopy(self._fn, memo))  # its traces are bound to the original's state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function. Inside another `jit` or a `dry_run` it becomes part of that."""

@@ -142,10 +142,7 @@ class Tensor:
             raise GradientError("only a leaf's requires_grad can be changed; use .detach() on a computed tensor")
         if wanted and old.dtype not in dtypes.FLOATS:
             raise DTypeError(f"only floats have gradients, not {old.dtype}; convert with .astype(mp.float32)")
-        if old.make is None:
-            self._value = detached(read(self))
-        else:
-            self._value = put_off(old.type, old.make)
+        self._value = twin_of(self)
         self._value.tracked, self._value.is_weight = bool(wanted), bool(wanted) or old.is_weight
         self._value.owner = weakref.ref(self) if wanted else None
 
@@ -170,6 +167,19 @@ class Tensor:
     def detach(self) -> "Tensor":
         """The same values, through which no gradient flows."""
         return wrap(detached(read(self)))
+
+    def __copy__(self) -> "Tensor":
+        """A leaf of its own with the same values, layout and gradient. Arrays are shared until one is written."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _value=twin_of(self), _grad_of=None)
+        twin._value.is_weight, twin.requires_grad = self._value.is_weight, self.requires_grad
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        return self.__copy__()
+
+    def __reduce__(self) -> Any:
+        raise DTypeError("a tensor is spread over ranks and cannot be pickled; use mp.save, or pickle its .numpy()")
 
     def __repr__(self) -> str:
         value = self._value
@@ -330,6 +340,12 @@ def put_off(type: Any, make: Callable[..., Value]) -> Value:
     value = Value(type)
     value.make = make
     return value
+
+
+def twin_of(tensor: Tensor) -> Value:
+    """A new value that equals a tensor's, off the tape. If that has not been made yet, neither is this."""
+    value = tensor._value
+    return detached(read(tensor)) if value.make is None else put_off(value.type, value.make)
 
 
 def _data(value: Value, use: str) -> np.ndarray:

@@ -145,9 +145,8 @@ class MicroBatchInterleaved(Module):
     """`module` on `n` interleaved pieces of its inputs, with the results summed. See `mp.microbatch`."""
 
     def __init__(self, module: Module, n: int = 2) -> None:
-        self.module = module
-        self._in_pieces = microbatch(module, n, combine="sum")
+        self.module, self.n = module, n
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The sum of the pieces' results."""
-        return self._in_pieces(*args, **kwargs)
+        return microbatch(self.module, self.n, combine="sum")(*args, **kwargs)

@@ -6,14 +6,13 @@ from typing import Any, TypeVar
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._graph.context import now, setting
-from mpipar._graph.custom import detached
 from mpipar._graph.primitive import move
 from mpipar._sharding.grid import Grid, contains
 from mpipar._sharding.layout import translate
 from mpipar._tensor.distribute import tensor
 from mpipar._tensor.operands import Operand
 from mpipar._tensor.state import assign_all
-from mpipar._tensor.tensor import Tensor, put_off, read, wrap
+from mpipar._tensor.tensor import Tensor, read, twin_of, wrap
 from mpipar._tensor.trees import tree_map
 
 SomeModule = TypeVar("SomeModule", bound="Module")
@@ -23,9 +22,7 @@ class Parameter(Tensor):
     """A Tensor that a Module trains. It keeps the layout of `value`."""
 
     def __init__(self, value: Operand, requires_grad: bool = True) -> None:
-        source = value if isinstance(value, Tensor) else tensor(value)
-        make = source._value.make
-        self._value = detached(read(source)) if make is None else put_off(source._value.type, make)
+        self._value = twin_of(value if isinstance(value, Tensor) else tensor(value))
         self._value.is_weight = True
         self.requires_grad = requires_grad
 

@@ -68,7 +68,7 @@ class Optimizer:
         given: list[Any] = [params] if isinstance(params, Tensor) else list(params)
         self.param_groups: list[Group] = []
         self._shares: list[float] = []
-        self._states: dict[int, dict[str, Tensor]] = {}
+        self._states: dict[Tensor, dict[str, Tensor]] = {}
         for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
             members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
             settings = defaults | {key: value for key, value in group.items() if key != "params"}
@@ -78,9 +78,9 @@ class Optimizer:
             for parameter in members:
                 if not isinstance(parameter, Tensor) or (parameter.requires_grad and parameter._value.owner is None):
                     raise DTypeError(f"an optimizer takes leaf tensors, such as model.parameters(), not {parameter!r}")
-                if id(parameter) in self._states:
+                if parameter in self._states:
                     raise ArgumentError(f"{parameter._value.type} was given twice, and would be updated twice")
-                self._states[id(parameter)] = {}
+                self._states[parameter] = {}
         if not self._states:
             raise ArgumentError("the optimizer got no parameters; a generator of them can be used only once")
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
@@ -133,7 +133,7 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """Zeros at first, and laid out as the parameter's gradient is now."""
-        state, layout = self._states[id(parameter)], gradient_layout(parameter)
+        state, layout = self._states[parameter], gradient_layout(parameter)
         moments = TensorType(parameter._value.shape, dtypes.computing(parameter.dtype), layout)
         names = self._state_names(group)
         for name in names:
