@@ -16,7 +16,7 @@ def test_one_rank_raises_while_one_waits_and_one_computes(tmp_path):
         if r == 0: time.sleep(600)
         x.numpy()
     """
-    job = run_watched(3, tmp_path, source)
+    job = run_watched(3, tmp_path, source, PYTHONUNBUFFERED="")
     assert_one_message(job, "rank 1 of 3 failed", "OSError: disk on fire", "rank 2: waiting", line(tmp_path, "x.numpy"))
     assert job.stdout.count("said before") >= 2
 

@@ -109,6 +109,14 @@ def test_a_useless_compiler_is_a_build_error(compiler, monkeypatch):
         build(11)
 
 
+def test_a_compiler_that_is_killed_runs_again_with_the_same_flags(tmp_path, monkeypatch):
+    log = tmp_path / "runs"
+    monkeypatch.setenv("CC", f"""sh -c 'echo "$@" >> {log}; [ $(wc -l < {log}) -gt 1 ] || kill $$; cc "$@"' cc""")
+    assert answer(build(13)) == 13
+    first, second, *_ = log.read_text().splitlines()
+    assert first == second
+
+
 def test_bad_source_does_not_condemn_the_compiler():
     with pytest.raises(cache.BuildError, match="error"):
         cache.build(["this is not C"])

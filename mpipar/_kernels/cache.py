@@ -23,6 +23,8 @@ _FLAGS = (
     "-ffp-contract=off"
 )
 _TUNING = ("-march=native -mprefer-vector-width=512", "-march=native", "-mcpu=native", "")
+_TRIES = 3
+"""A signal that is meant for the job, such as a warning of preemption, also kills a running compiler."""
 _PATIENCE_SECONDS = 60
 """After waiting this long for another process to build a library, this one does it too."""
 
@@ -148,7 +150,10 @@ def _run(source: str, command: list[str], choices: Sequence[str]) -> bytes:
             output = Path(folder, "kernels.so")
             for flags in choices:
                 arguments = [*command, *f"{_FLAGS} {flags}".split(), "-x", "c", "-", "-o", str(output), "-lm"]
-                done = subprocess.run(arguments, input=source, text=True, errors="replace", capture_output=True)
+                for _ in range(_TRIES):
+                    done = subprocess.run(arguments, input=source, text=True, errors="replace", capture_output=True)
+                    if done.returncode >= 0:
+                        break
                 if not done.returncode and output.exists():
                     return output.read_bytes()
             said = done.stderr.strip()[:2000] or f"exit code {done.returncode}, and no library"
