@@ -15,6 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import mpipar as mp
+from mpipar.compat import paddle
 
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
 
@@ -128,6 +129,14 @@ def test_a_file_of_another_tool_loads(path):
     assert mp.load(path, layer, rename=lambda key: key[0].upper()) == {}
     close(layer.weight, distinct(2, 3, dtype=np.float16))
     assert layer.weight.requires_grad and layer.weight.dtype == mp.float32
+
+
+def test_a_tensor_whose_shape_is_a_list(path):
+    saved, layer = paddle.nn.Linear(2, 3), paddle.nn.Linear(2, 3)
+    mp.save(path, saved)
+    mp.load(path, layer)
+    mp.io.save_npy(path, layer.weight)
+    close(np.load(path), saved.weight.numpy())
 
 
 def edited(data, change):

@@ -47,7 +47,7 @@ def save(path: PathLike, state: Any, metadata: Mapping[str, Any] | None = None, 
         random = {} if now.engine.records else {name: x.item() for name, x in draws.stream().items()}
         positions = {key: loader.state_dict() for key, loader in contents.loaders.items()}
         notes |= {_PREFIX + name: json.dumps(x) for name, x in zip(_SECTIONS, (random, positions, contents.values))}
-        head, places = make_header({keys[0]: (x.dtype, x.shape) for keys, x in contents.tensors}, notes)
+        head, places = make_header({keys[0]: (x.dtype, tuple(x.shape)) for keys, x in contents.tensors}, notes)
     write_tensors(path, head, [(places[keys[0]], x) for keys, x in contents.tensors])
 
 
@@ -75,7 +75,7 @@ def load(path: PathLike, state: Any, strict: bool = True, rename: Rename = None)
         random, positions, values = _sections(metadata, path)
         contents = Contents(state, rename)
         tensors = {next((key for key in keys if key in arrays), keys[0]): x for keys, x in contents.tensors}
-        check_fit(path, {key: (x.dtype, x.shape) for key, x in tensors.items()}, arrays, strict)
+        check_fit(path, {key: (x.dtype, tuple(x.shape)) for key, x in tensors.items()}, arrays, strict)
         _check_loaders(path, contents, positions, strict)
         new = [(x, read_value(file, arrays[key], x._value.type)) for key, x in tensors.items() if key in arrays]
     agree(text_digest(repr((arrays, metadata, sorted(tensors)))), f"what to load from {path}", "use one file and state")

@@ -127,7 +127,8 @@ class DataLoader:
         rows = positions[:1] if now.engine.records else positions[box.slices if box else slice(0)]
         if self._shuffle:
             rows = shuffled(rows, self._source.size, self._seed, self.epoch)
-        part, arrays = None, []
+        part: _Part | None = None
+        arrays: list[np.ndarray] = []
         with together("read the dataset"):
             if len(rows):
                 structure, arrays = self._source.read(rows)

@@ -59,6 +59,7 @@ def save_npy(path: PathLike, x: Operand, *, order: str = "C", byteorder: str = "
         raise ArgumentError(f"order is 'C' or 'F' and byteorder '<', '>' or '=', not {order!r} and {byteorder!r}")
     if x.dtype == dtypes.bfloat16:
         raise DTypeError("a .npy file cannot hold bfloat16; convert with .astype(mp.float32), or use mp.save")
-    stored, head = Stored(0, x.dtype.newbyteorder(byteorder), x.shape, order == "F"), io.BytesIO()
-    npy.write_array_header_1_0(head, {"descr": stored.dtype.str, "fortran_order": stored.fortran, "shape": x.shape})
+    stored, head = Stored(0, x.dtype.newbyteorder(byteorder), tuple(x.shape), order == "F"), io.BytesIO()
+    fields = {"descr": stored.dtype.str, "fortran_order": stored.fortran, "shape": stored.shape}
+    npy.write_array_header_1_0(head, fields)
     write_tensors(path, head.getvalue(), [(stored, x)])
