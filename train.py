@@ -7,9 +7,11 @@ import pydoc_data.topics
 import sys
 import time
 from contextlib import ExitStack, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
 import mpipar as mp
@@ -21,21 +23,9 @@ def train(args: argparse.Namespace) -> None:
     stop = mp.io.StopSignal() if args.checkpoint else None
 
     tokenizer = mp.io.Tokenizer.from_pretrained(args.pretrained) if args.pretrained else mp.io.Tokenizer()
-    manual = "".join(pydoc_data.topics.topics.values())
-    tokens = mp.io.load_text(args.data, tokenizer, args.encoding) if args.data else tokenizer.encode(manual)
-    least = max(10 * (args.sequence + 1), 2 * (args.sequence + args.batch))
-    require(
-        len(tokens) >= least, f"{args.data or 'the text'} is too short: {len(tokens)} tokens, and {least} are needed"
-    )
-
-    def windows(text: np.ndarray, seed: int, drop_last: bool) -> mp.io.DataLoader:
-        rows = np.lib.stride_tricks.sliding_window_view(text, args.sequence + 1)
-        return mp.io.DataLoader(
-            rows, args.batch, mesh, {"dp": mp.Shard(0)}, shuffle=True, seed=seed, drop_last=drop_last
-        )
-
-    training, held_out = np.split(tokens, [-(len(tokens) // 10)])
-    loader = windows(training, args.seed, drop_last=True)
+    training, held_out = windows(args, tokenizer)
+    by_rows = {"dp": mp.Shard(0)}
+    loader = mp.io.DataLoader(training, args.batch, mesh, by_rows, shuffle=True, seed=args.seed, drop_last=True)
 
     mp.random.seed(args.seed)
     if args.pretrained:
@@ -63,7 +53,7 @@ def train(args: argparse.Namespace) -> None:
         return loss
 
     def held_out_loss() -> float:
-        batches = list(itertools.islice(windows(held_out, 0, drop_last=False), 8))
+        batches = list(itertools.islice(mp.io.DataLoader(held_out, args.batch, mesh, by_rows, shuffle=True), 8))
         model.eval()
         with mp.no_grad():
             losses = [evaluate(rows).item() for rows in batches]
@@ -85,13 +75,14 @@ def train(args: argparse.Namespace) -> None:
     mp.print(f"Training {model} on {mesh} from step {done + 1}{before}")
 
     steps, began, scores = range(done + 1, args.steps + 1), time.perf_counter(), {}
+    steady = steps[:8][-5:]  # a few steps after compiling is over
     with tqdm(initial=done, total=args.steps, disable=mp.rank() > 0, file=sys.stdout) as bar, ExitStack() as profile:
         for number, rows in zip(steps, loader.forever()):
-            if args.profile and number == steps[:8][-5:][0]:  # up to five steps, once compiling is over
+            if args.profile and number == steady[0]:
                 profile.enter_context(mp.profile(args.profile))
             optimizer.lr = rate(number - 1)
             loss = step(rows).item()
-            if number == steps[:8][-1]:
+            if number == steady[-1]:
                 profile.close()
             speed = (number - done) * args.batch * args.sequence / (time.perf_counter() - began)
             bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
@@ -108,6 +99,15 @@ def train(args: argparse.Namespace) -> None:
     mp.print(f"Held-out loss: {scores.get('held_out_loss') or held_out_loss():.3f}")
     sample = model.generate(tokenizer.encode("The"), 40 if args.pretrained else 200, temperature=0.7, top_k=40)
     mp.print(f"Sample: {tokenizer.decode(sample)}")
+
+
+def windows(args: argparse.Namespace, tokenizer: mp.io.Tokenizer) -> list[np.ndarray]:
+    """Views of every sequence with the token after it: in the text's first nine tenths, and in the last."""
+    manual = "".join(pydoc_data.topics.topics.values())
+    tokens = mp.io.load_text(args.data, tokenizer, args.encoding) if args.data else tokenizer.encode(manual)
+    size, least = len(tokens), max(10 * (args.sequence + 1), 2 * (args.sequence + args.batch))
+    require(size >= least, f"{args.data or 'the text'} is too short: it has {size} tokens, and {least} are needed")
+    return [sliding_window_view(part, args.sequence + 1) for part in np.split(tokens, [size - size // 10])]
 
 
 def arguments() -> argparse.Namespace:
@@ -142,9 +142,9 @@ def arguments() -> argparse.Namespace:
     add("--resume", action="store_true", help="go on from --checkpoint, on any mesh and number of ranks")
     add("--profile", metavar="FILE", help="write a Perfetto trace of a few steps")
     add("--plan", nargs="?", const="-", metavar="FILE", help="print a step's plan, or save it as HTML, and exit")
-    with redirect_stdout(None if mp.rank() else sys.stdout):  # one --help, not one for each rank
-        args = parser.parse_args()
-    parser.set_defaults(**({"batch": 4, "lr": 1e-4} if args.pretrained else {"batch": 32, "lr": 3e-3}))
+    with redirect_stdout(StringIO() if mp.rank() else sys.stdout):  # one --help, not one for each rank
+        fine_tuning = parser.parse_args().pretrained
+    parser.set_defaults(batch=4 if fine_tuning else 32, lr=1e-4 if fine_tuning else 3e-3)
     args = parser.parse_args()
     require(args.micro_batches <= args.batch, f"{args.batch} rows cannot make {args.micro_batches} micro-batches")
     files = [os.path.realpath(path) for path in (args.data, args.log, args.checkpoint, args.profile, args.plan) if path]

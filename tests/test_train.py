@@ -78,6 +78,21 @@ def test_a_signal_to_one_rank_saves_and_stops_them_all(tmp_path, number):
     assert job.returncode == 0 and f"Stopped at step {step} " in output and len(lines_of(tmp_path / "log")) == step
 
 
+def test_fine_tuning_uses_the_tokenizer_of_the_model(folder):
+    tokenizers = pytest.importorskip("tokenizers", reason="needs the extra `hub`")
+    words = {word: index for index, word in enumerate(sorted({"The", *TEXT.split()}))}
+    description = json.loads(tokenizers.Tokenizer(tokenizers.models.BPE()).to_str())
+    description["model"] = {"type": "WordLevel", "vocab": words, "unk_token": "The"}
+    description["pre_tokenizer"] = {"type": "WhitespaceSplit"}
+    mp.models.GPT(len(words), 16, 8, 1, 2).save_pretrained(folder / "words")
+    (folder / "words" / "tokenizer.json").write_text(json.dumps(description))
+    output = train(2, folder, "--data", "plain.txt", "--pretrained", "words", "--tp", 2, "--lr", 0.01)
+    before = float(output.split("held-out loss ")[1].split()[0])
+    assert lines_of(folder / "log")[-1]["held_out_loss"] < before - 0.3
+    sample = output.split("Sample: ")[1].split()
+    assert len(sample) == 41 and set(sample) <= set(words)
+
+
 def test_a_mistake_is_one_line_however_many_ranks(folder):
     job = run_job(3, "-m", "mpipar.train", "--tp", 2, cwd=folder)
     ours = [line for line in (job.stdout + job.stderr).splitlines() if line.startswith(("error", "Traceback"))]
