@@ -18,7 +18,8 @@ class Compilation:
         self.world_size = ranks
         self._inputs, self._output_types, self._donated = list(inputs), [value.type for value in outputs], donated
         self._nodes, self._results = simplify(outputs)
-        self.events = schedule(fuse(self._nodes, self._results))
+        replaces = {self._results[output]: self._inputs[index] for output, index in donated.items()}
+        self.events = schedule(fuse(self._nodes, self._results), replaces)
 
     def program(self, rank: int) -> Program:
         """What `rank` does."""

@@ -6,19 +6,22 @@ start in the one order, so a plan cannot deadlock.
 
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from mpipar._compiler.priorities import Priority, priorities
 from mpipar._compiler.simplify import base
 from mpipar._compiler.steps import Step
+from mpipar._graph.indexing import in_range
+from mpipar._graph.value import Value
 from mpipar._sharding.exchange import takes_part
 
 _BUCKET_BYTES = 1 << 21
 _IN_FLIGHT_BYTES = 1 << 25
 """Gradients stay in memory until their reduction is awaited. Beyond this much, the oldest is awaited at once."""
 _SENDS_IN_FLIGHT = 2
-_AT_ONCE: Priority = (-1,)
+_AT_ONCE: Priority = (-2,)
+_NEXT: Priority = (-1,)
 
 
 class Event(NamedTuple):
@@ -28,12 +31,37 @@ class Event(NamedTuple):
     step: Step
 
 
-def schedule(steps: Sequence[Step]) -> list[Event]:
-    """Order `steps`, which are in program order."""
+def schedule(steps: Sequence[Step], replaces: Mapping[Value, Value]) -> list[Event]:
+    """Order `steps`, which are in program order. `replaces` gives the old state that a result is written over."""
     steps = _bucketed(steps)
     producer = {node: step for step in steps for node in step.outputs}
     needs = {step: list(dict.fromkeys(producer[x] for x in map(base, step.inputs) if x in producer)) for step in steps}
-    return _with_waits(_prefetched(_ordered(steps, needs), needs), needs)
+    early = _early_updates(steps, needs, replaces)
+    order = _ordered(steps, {step: needs[step] + early.get(step, []) for step in steps}, early)
+    return _with_waits(_prefetched(order, needs), needs)
+
+
+def _early_updates(
+    steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]], replaces: Mapping[Value, Value]
+) -> dict[Step, list[Step]]:
+    """The steps that run as soon as they can, each with those that it must follow all the same.
+
+    An update of state, and the scalars that it uses, run while the gradient is still in the cache, and free it. They
+    follow the readers of the old state, and the checks of indices, so that a step which raises has changed nothing.
+    """
+    early: dict[Step, list[Step]] = {}
+    readers, checks = defaultdict(list), []
+    for step in steps:
+        before = [reader for node in step.outputs if node in replaces for reader in readers[replaces[node]]]
+        updates = not replaces.keys().isdisjoint(step.outputs)
+        is_plain = not any(other.legs or other.scope for other in (step, *needs[step], *before))
+        if is_plain and step.domain is not None and (updates or not step.domain.ndim):
+            early[step] = list(dict.fromkeys(x for x in before + checks * updates if x not in needs[step]))
+        for source in map(base, step.inputs):
+            readers[source].append(step)
+        if step.last.op is not None and step.last.op.primitive is in_range:
+            checks.append(step)
+    return early
 
 
 def _bucketed(steps: Sequence[Step]) -> list[Step]:
@@ -64,7 +92,7 @@ def _bytes(step: Step) -> int:
     return sum(max(leg.source.block_bytes, leg.target.block_bytes) for leg in step.legs)
 
 
-def _ordered(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> list[Step]:
+def _ordered(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]], early: Container[Step]) -> list[Step]:
     """Always take the most urgent ready step. A step is as urgent as any that needs it."""
     own = priorities(steps, needs)
     users = defaultdict(list)
@@ -75,7 +103,10 @@ def _ordered(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> lis
     for step in reversed(_listed(steps, needs, users, own)):
         urgency[step] = min([own[step], *(urgency[user] for user in users[step])])
     # Collectives start as soon as they can, but a gathered parameter takes memory, so it waits to be needed.
-    keys = {s: (_AT_ONCE if s.legs and not s.last.transient else urgency[s]) + own[s] for s in steps}
+    keys = {
+        s: (_AT_ONCE if s.legs and not s.last.transient else _NEXT if s in early else urgency[s]) + own[s]
+        for s in steps
+    }
     return _listed(steps, needs, users, keys)
 
 
