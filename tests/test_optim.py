@@ -123,3 +123,24 @@ def test_warmup_cosine():
 def test_bad_arguments_are_refused(make, words):
     with pytest.raises(mp.Error, match=words):
         make(mp.nn.Parameter(np.ones(2)))
+
+
+def test_planning_for_another_world_leaves_the_optimizer_as_it_was():
+    w = mp.nn.Parameter(np.ones(4))
+    optimizer = mp.optim.AdamW([w], 0.1, weight_decay=0)
+    step = mp.jit(lambda: (w.sum().backward(), optimizer.step(), optimizer.zero_grad()))
+    with mp.dry_run(64):
+        step.plan()
+    step()
+    close(w, np.full(4, 0.9), 1e-6)
+
+
+def test_state_follows_parameters_that_are_laid_out_after_the_optimizer_was_made():
+    layer = mp.nn.Linear(4, 24)
+    optimizer = mp.optim.AdamW(layer.parameters())
+    mp.parallelize(layer, square_mesh(), {"weight": {"y": Shard(1)}})
+    step = mp.jit(lambda: (layer(mp.ones((2, 4))).sum().backward(), optimizer.step(), optimizer.zero_grad()))
+    step()
+    moment = optimizer.state_dict()["state.0.exp_avg"]
+    assert moment.placements == layer.weight.placements
+    close(moment, np.full((4, 24), 0.2))

@@ -69,7 +69,7 @@ def relayout(variable: Tensor, layout: Layout) -> None:
     old = variable._value
     if old.type.layout is layout:
         return
-    if old.make is not None and not now.engine.records:
+    if old.make is not None and not now.engine.root.records:
         replace(variable, put_off(old.type.laid_out(layout), old.make))
     else:
         with setting(taping=False):

@@ -88,6 +88,7 @@ class Optimizer:
             split_over(parameter._value.type, shard_over)  # refuse before anything has changed
         for parameter in parameters:
             parameter._shard_over = shard_over
+        self.state_dict()  # the state belongs to this world, though it takes no memory until it is used
 
     @property
     def lr(self) -> float:
