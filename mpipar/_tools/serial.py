@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import ml_dtypes
 import numpy as np
 
 from mpipar._base import dtypes
@@ -35,7 +36,8 @@ def assert_matches_serial(
         args: Its arguments.
         rtol: Relative to each element. By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 5e-2 for
             bfloat16. Integers must be equal, and NaNs must be in the same places.
-        atol: By default `rtol` times the largest magnitude in the result.
+        atol: By default `rtol` times the largest magnitude in the result, and at least one rounding error of the largest
+            in all the results, since a sum that should be zero leaves only noise.
         kwargs: Its keyword arguments.
 
     Raises:
@@ -54,8 +56,9 @@ def assert_matches_serial(
     result = fn(*args, **kwargs)
     found_structure, found = _arrays(result)
     problem = "the results are nested differently" if found_structure != structure else None
+    overall = max(map(_magnitude, expected))
     for index, (ours, theirs) in enumerate(zip(found, expected)):
-        if not problem and (difference := _difference(ours, theirs, rtol, atol)):
+        if not problem and (difference := _difference(ours, theirs, rtol, atol, overall)):
             problem = f"result {index} {difference}"
     problems = EAGER.world.share(problem, "assert_matches_serial")
     if ranks := [rank for rank, problem in enumerate(problems) if problem]:
@@ -118,14 +121,21 @@ def _arrays(result: Any) -> tuple[Any, list[np.ndarray]]:
     return structure, [Tensor.numpy(x) if isinstance(x, Tensor) else np.asarray(x) for x in leaves if x is not None]
 
 
-def _difference(found: np.ndarray, expected: np.ndarray, rtol: float | None, atol: float | None) -> str | None:
+def _magnitude(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype in dtypes.FLOATS else 0.0
+
+
+def _difference(
+    found: np.ndarray, expected: np.ndarray, rtol: float | None, atol: float | None, overall: float
+) -> str | None:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"is {found.dtype}{list(found.shape)}, and on one process {expected.dtype}{list(expected.shape)}"
     wrong = np.asarray(found != expected)
     if expected.dtype in dtypes.FLOATS:
         rtol = _TOLERANCES[expected.dtype] if rtol is None else rtol
+        if atol is None:
+            atol = max(rtol * _magnitude(expected), float(ml_dtypes.finfo(expected.dtype).eps) * overall)
         found, expected = found.astype(np.float64), expected.astype(np.float64)
-        atol = rtol * float(np.abs(expected[np.isfinite(expected)]).max(initial=0)) if atol is None else atol
         wrong = ~np.isclose(found, expected, rtol, atol, equal_nan=True)
     if not wrong.any():
         return None
