@@ -21,6 +21,11 @@ def test_one_rank_raises_while_one_waits_and_one_computes(tmp_path):
     assert job.stdout.count("said before") >= 2
 
 
+def test_one_rank_raises_under_the_programs_own_excepthook(tmp_path):
+    job = run_watched(2, tmp_path, "sys.excepthook = lambda *_: None\nassert r == 0, 'hidden'\ntime.sleep(600)")
+    assert_one_message(job, "rank 1 of 2 failed", line(tmp_path, "hidden").replace(":", '", line '), "hidden")
+
+
 def test_one_rank_exits_with_a_code_while_the_other_computes(tmp_path):
     job = run_watched(2, tmp_path, "if r == 1: sys.exit(3)\ntime.sleep(600)")
     assert_one_message(job, "rank 1 of 2 exited", "sys.exit(3)", line(tmp_path, "sys.exit"), code=3)

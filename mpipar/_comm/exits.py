@@ -55,7 +55,9 @@ class Exits:
         return watched
 
     def _on_exit(self) -> None:
-        if self._exit is None:
+        if (error := _uncaught()) and not self._has_left and not self._world.is_forked:  # under another excepthook
+            self._on_exception(type(error), error, error.__traceback__)
+        elif self._exit is None:
             main = self._main
             self._leave("ended", f"{main.f_code.co_filename}:{main.f_lineno}" if main else "")
         else:
@@ -82,6 +84,16 @@ class _Witness:
         if frame().f_back is None:
             self._exits._exit = self._exit
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """It stays behind when its SystemExit is sent to another process."""
+        return object, ()
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that has ended the program. pytest too sets `last_value`, but to one that it has caught."""
+    error = getattr(sys, "last_value", None)
+    return error if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None else None
+
 
 def _caller() -> str:
     frame = sys._getframe(2)
@@ -99,10 +111,9 @@ def _main_frame() -> FrameType | None:
 @atexit.register
 def _abort_if_failed_early(process: int = os.getpid()) -> None:
     """A rank that raises before its first call of mpipar would leave the others waiting for it to start."""
-    error, MPI = getattr(sys, "last_value", None), running_mpi()
+    error, MPI = _uncaught(), running_mpi()
     is_refusal = isinstance(error, CommunicationError)  # of all ranks, which have their own way to end
-    is_uncaught = error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None
-    if not is_uncaught or is_refusal or World.started or os.getpid() != process:
+    if error is None or is_refusal or World.started or os.getpid() != process:
         return
     if (MPI.COMM_WORLD.size > 1) if MPI else (launched()[1] > 1 and "PMI_FD" in os.environ):
         abort(1)

@@ -52,8 +52,9 @@ def start_mpi(is_own_world: bool, timeout: float) -> Any:
     MPI = running_mpi() or _start(timeout)
     if is_own_world and size > 1 and MPI.COMM_WORLD.size == 1:
         _refuse_launcher(MPI)
-    os.environ[_INSIDE_A_RANK] = str(os.getpid())
-    _forget(_LINES)
+    if size > 1 or any(key.startswith(_LINES) for key in os.environ):
+        os.environ[_INSIDE_A_RANK] = str(os.getpid())
+        _forget(_LINES)
     return MPI
 
 

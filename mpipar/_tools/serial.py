@@ -36,8 +36,8 @@ def assert_matches_serial(
         args: Its arguments.
         rtol: Relative to each element. By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 5e-2 for
             bfloat16. Integers must be equal, and NaNs must be in the same places.
-        atol: By default `rtol` times the largest magnitude in the result, and at least one rounding error of the largest
-            in all the results, since a sum that should be zero leaves only noise.
+        atol: By default `rtol` times the largest magnitude in the result, and at least one rounding error of the
+            largest in all the results, since a sum that should be zero leaves only noise.
         kwargs: Its keyword arguments.
 
     Raises:
