@@ -112,6 +112,7 @@ def test_tensors_keep_their_class():
         (lambda: ops.Svd, "mindspore.ops.Svd"),
         (lambda: nn.LSTM, "mindspore.nn.LSTM"),
         (lambda: Tensor(W).svd, "mindspore.Tensor.svd"),
+        (lambda: type("Net", (nn.Cell,), {"forward": print}), "named forward"),
         (lambda: ops.MatMul(transpose_c=True), "transpose_c"),
         (lambda: ms.initializer("orthogonal", [2]), "orthogonal"),
         (lambda: context.set_auto_parallel_context(pipeline_stages=2), "pipeline_stages"),
@@ -153,6 +154,8 @@ def test_the_forms_of_a_gradient():
     close(ops.GradOperation()(net)(x, y), of_x)
     close(ops.GradOperation(get_all=True, sens_param=True)(net)(x, y, y)[1], of_y * (W + 1))
     close(ops.GradOperation(get_by_list=True)(net, weights)(x, y)[0], of_w)
+    assert ops.GradOperation(get_by_list=True)(net, [ms.Parameter(W)])(x, y)[0].asnumpy().sum() == 0
+    assert net.w.grad is None
     close(ops.GradOperation()(ops.GradOperation()(Calls(lambda x: x**3)))(y), 6 * (W + 1))
     inputs, listed = ops.GradOperation(get_all=True, get_by_list=True)(net, weights)(x, y)
     value, (second, again) = ms.value_and_grad(net, 1, weights)(x, y)
@@ -188,6 +191,18 @@ def test_training_in_graph_mode():
         velocity = [0.9 * v + g / 3 for v, g in zip(velocity, (error.T @ x, error.sum(0)))]
         weight, bias = weight - 0.05 * velocity[0], bias - 0.05 * velocity[1]
     close(dense.weight.asnumpy(), weight)
+
+
+@pytest.mark.xfail(strict=True, reason="optimizer state that is first made under dry_run keeps that world's layout")
+def test_compiling_a_training_step_for_another_world_changes_nothing():
+    context.set_context(mode=ms.GRAPH_MODE)
+    net = Calls(lambda x, w: x * w, w=W)
+    step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.5, 0.9))
+    parallel(device_num=8)
+    assert ms._cell_graph_executor.compile(step, Tensor(W)).world_size == 8
+    context.reset_auto_parallel_context()
+    step(Tensor(W))
+    close(net.w, W / 2)
 
 
 @pytest.mark.parametrize("optimizer", [nn.SGD, nn.Adam])
