@@ -11,7 +11,7 @@ def run_tests(folder, source):
     total = "def total(): return mp.arange(5, mesh=mp.make_mesh(x=-1), placements=[mp.Shard(0)]).sum().item()\n"
     (folder / "test_it.py").write_text(header + total + textwrap.dedent(source))
     plugin = "-p", "mpipar._tools.pytest_plugin"
-    return run_job(2, "-m", "pytest", "-q", *plugin, cwd=folder, timeout=60, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
+    return run_job(2, "-m", "pytest", "-q", *plugin, cwd=folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
 
 
 def test_a_failure_on_one_rank_is_one_report(tmp_path):

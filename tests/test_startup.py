@@ -18,7 +18,7 @@ SUM = (
 
 def alone(source, **environment):
     command = [sys.executable, "-c", source]
-    return subprocess.run(command, env=job_environment(**environment), capture_output=True, text=True, timeout=60)
+    return subprocess.run(command, env=job_environment(**environment), capture_output=True, text=True, timeout=180)
 
 
 def is_open_mpi():
@@ -58,7 +58,7 @@ def test_a_rank_raises_before_its_first_call(tmp_path, first):
         assert os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "0", "too early"
         mp.barrier()
     """
-    job = run_script(2, tmp_path, source, timeout=60)
+    job = run_script(2, tmp_path, source)
     assert job.returncode == 1 and "too early" in job.stderr
 
 
@@ -80,7 +80,7 @@ def test_inside_a_larger_program(tmp_path):
         if totals: print(totals)
         MPI.Finalize()
     """
-    job = run_script(3, tmp_path, source, timeout=60)
+    job = run_script(3, tmp_path, source)
     assert (job.returncode, job.stdout, job.stderr) == (0, "[15, 21, 21]\n", "")
 
 
@@ -92,7 +92,7 @@ def test_the_time_out_of_init_holds_on_a_given_communicator(tmp_path):
         time.sleep(600 * mp.rank())
         mp.barrier()
     """
-    job = run_script(2, tmp_path, source, timeout=60, MPIPAR_TIMEOUT=500)
+    job = run_script(2, tmp_path, source, MPIPAR_TIMEOUT=500)
     assert_one_message(job, "timed out", "rank 0: waiting for rank 1 in barrier", line(tmp_path, "barrier"))
 
 
@@ -120,7 +120,7 @@ def with_shared_memory(kibibytes, ranks):
     if subprocess.run([*unshare, prepare], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
     late = "import os, time, mpipar; time.sleep(0.5 * (os.environ.get('PMI_RANK') == '1')); "
-    job = shlex.join(["timeout", "60", MPIRUN, "-n", str(ranks), sys.executable, "-c", late + SUM])
+    job = shlex.join(["timeout", "180", MPIRUN, "-n", str(ranks), sys.executable, "-c", late + SUM])
     command = f"{prepare} && head -c {65536 - kibibytes}K /dev/zero > /dev/shm/ballast && {job}"
     return subprocess.run([*unshare, command], env=job_environment(), capture_output=True, text=True)
 

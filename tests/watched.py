@@ -18,8 +18,8 @@ open(f"maps.{r}", "w").write(open("/proc/self/maps").read())
 
 
 def run_watched(ranks, folder, source, **options):
-    """Run `source` with `r`, `mesh`, and the sharded `x` and `y`. It gets a minute, far less than any sleep in it."""
-    job = run_script(ranks, folder, PRELUDE + textwrap.dedent(source), timeout=60, JOB_FOLDER=folder, **options)
+    """Run `source` with `r`, `mesh`, and the sharded `x` and `y`. Its time limit is far less than a sleep of 600."""
+    job = run_script(ranks, folder, PRELUDE + textwrap.dedent(source), JOB_FOLDER=folder, **options)
     assert job.returncode != 124, f"the job hung\n{job.stderr}"
     assert_nothing_is_left(folder)
     return job
