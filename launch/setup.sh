@@ -19,19 +19,18 @@ venv=$root/.venv-$mpi
 venv=${MPIPAR_VENV:-${venv%-mpich}}
 if [[ $venv != none ]]; then
   [[ $venv == /* ]] || venv=$PWD/$venv
-  extras=${mpi#system},${1:-}
-  extras=${extras#,}
-  extras=${extras%,}
-  stamp=$venv/.installed-$mpi-${1:-}
   for other in "$venv"/.installed-*; do
     [[ ! -e $other || $other == "$venv/.installed-$mpi"* ]] || fail "$venv has another MPI; set MPIPAR_VENV to a new folder"
   done
-  if [[ ! $stamp -nt $root/setup.cfg ]]; then
+  IFS=, read -ra wanted <<<"$mpi,${1:-}"
+  for extra in "${wanted[@]}"; do
+    [[ ! $venv/.installed-$mpi-$extra -nt $root/setup.cfg ]] || continue
+    extras=$(IFS=, && echo "${wanted[*]}" | sed -E 's/^system,?//')
     echo "Installing mpipar${extras:+[$extras]} in $venv" >&2
     [[ -x $venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$root${extras:+[$extras]}" >&2
-    touch "$stamp"
-  fi
+    touch "${wanted[@]/#/$venv/.installed-$mpi-}"
+  done
   export PATH=$venv/bin:$PATH
 fi
 

@@ -10,7 +10,7 @@ import pytest
 from cluster import remote_shell, slurm_on, two_hosts, wait_until
 from jobs import ROOT, job_environment, run_job
 
-SMALL = "--layers 1 --width 16 --heads 2 --sequence 8 --batch 6 --micro-batches 1".split()
+SMALL = "--layers=1", "--width=16", "--heads=2", "--sequence=8", "--batch=6", "--micro-batches=1"
 
 
 def environment(**more):
