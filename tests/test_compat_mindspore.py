@@ -193,7 +193,6 @@ def test_training_in_graph_mode():
     close(dense.weight.asnumpy(), weight)
 
 
-@pytest.mark.xfail(strict=True, reason="optimizer state that is first made under dry_run keeps that world's layout")
 def test_compiling_a_training_step_for_another_world_changes_nothing():
     context.set_context(mode=ms.GRAPH_MODE)
     net = Calls(lambda x, w: x * w, w=W)
