@@ -71,8 +71,7 @@ def _start(timeout: float) -> Any:
         raise CommunicationError(
             "MPI has been finalized and cannot start again; call MPI.Finalize() last, or not at all"
         )
-    is_open_mpi = MPI.get_vendor()[0] == "Open MPI"
-    if "OMPI_COMM_WORLD_SIZE" in os.environ and not is_open_mpi and "pmix" not in MPI.Get_library_version().lower():
+    if not _may_fit_launcher(MPI):
         _refuse_launcher(MPI)
     try:
         make_room(MPI.Get_library_version())
@@ -80,6 +79,14 @@ def _start(timeout: float) -> Any:
         _refuse(str(error))
     _wait_for_all_ranks_to_start_mpi(MPI, timeout)
     return MPI
+
+
+def _may_fit_launcher(MPI: Any) -> bool:
+    """What can be told before MPI starts, which with the wrong launcher it does noisily or not at all."""
+    vendor, version = MPI.get_vendor()
+    if vendor == "Open MPI":  # from version 5 it speaks only PMIx
+        return version < (5,) or launched()[1] == 1 or "PMIX_RANK" in os.environ
+    return "OMPI_COMM_WORLD_SIZE" not in os.environ or "pmix" in MPI.Get_library_version().lower()
 
 
 def _wait_for_all_ranks_to_start_mpi(MPI: Any, timeout: float) -> None:
