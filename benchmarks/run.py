@@ -1,6 +1,6 @@
 """Runs the benchmarks and prints the tables of docs/performance.md.
 
-    python benchmarks/run.py [steps] [calls] [start] [scaling] [--rivals DIR] [--rounds 3]
+    python benchmarks/run.py [steps] [calls] [start] [scaling] [overlap] [--rivals DIR] [--rounds 3]
 
 Systems take turns, and each figure is the median of its rounds. The rivals are installed in DIR if it does not exist.
 """
@@ -106,7 +106,14 @@ def scaling() -> None:
         row(name, *ratios, planned[name]["seconds"] / planned["base"]["seconds"])
 
 
-TABLES = {table.__name__: table for table in (steps, calls, start, scaling)}
+def overlap() -> None:
+    if os.geteuid():
+        print("\nThe table of overlap needs root, to make network namespaces.")
+    else:
+        subprocess.run([sys.executable, HERE / "overlap.py"], check=True)
+
+
+TABLES = {table.__name__: table for table in (steps, calls, start, scaling, overlap)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
 parser.add_argument("--rivals", type=Path, default=HERE.parent / ".venv-rivals")
