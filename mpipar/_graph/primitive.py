@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpipar._base.digest import text_digest
+from mpipar._base.errors import DTypeError
 from mpipar._base.interned import Interned
 from mpipar._base.location import user_line
 from mpipar._graph.context import now
@@ -88,6 +89,9 @@ class Op(metaclass=Interned):
 
 def constant(number: Any, dtype: np.dtype) -> Value:
     """A scalar that every rank knows. Compiled kernels get it as a literal."""
+    is_plain = type(number) in (int, float)  # NumPy 1 would wrap these around, and NumPy 2 refuses them
+    if is_plain and dtype.kind in "iu" and not np.iinfo(dtype).min - 1 < number < np.iinfo(dtype).max + 1:
+        raise DTypeError(f"{dtype} cannot hold {number}; convert the tensor with .astype")
     with np.errstate(over="ignore"):
         data = np.array(number, dtype)
     value = Value(_scalar_type(now.engine.grid, dtype), data)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from mpipar._base.errors import ArgumentError, ShapeError, TraceError
 from mpipar._base.limits import MAX_DIMS
 from mpipar._graph.elementwise import cast
 from mpipar._graph.primitive import constant
@@ -31,11 +31,7 @@ def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
     if isinstance(x, Tensor):
         return converted(read(x), dtype)
     if is_scalar(x):
-        wanted = dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype
-        try:
-            return constant(x, wanted)
-        except (OverflowError, ValueError):
-            raise DTypeError(f"{wanted} cannot hold {x}; convert the tensor with .astype") from None
+        return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
     if _holds_tensors(x):  # NumPy would gather them, and lose their gradients
         return converted(read(OPERATORS["stack"](x)), dtype)
     return from_whole(as_array(x, dtype), dtype=dtype)
