@@ -131,3 +131,15 @@ def test_a_job_without_a_compiler_warns_once_and_is_right(tmp_path, compiler):
     """
     job = run_script(2, tmp_path, source, CC=compiler)
     assert (job.returncode, job.stdout, job.stderr.count("runs on NumPy")) == (0, "[49.0, 70.0]\n", 1), job.stderr
+
+
+def test_one_rank_without_a_compiler_keeps_replicas_identical(tmp_path):
+    source = """
+        import os
+        if mp.rank() == 1:
+            os.environ["CC"] = "no-such-compiler"
+        result = mp.jit(mp.gelu)(np.linspace(-4, 4, 1000, dtype=np.float32))
+        mp.tensor(result.local)  # raises unless the ranks have the same bits
+    """
+    job = run_script(2, tmp_path, source)
+    assert (job.returncode, job.stderr.count("no-such-compiler")) == (0, 1), job.stderr

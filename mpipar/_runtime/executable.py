@@ -34,7 +34,7 @@ class Executable:
 
     def __init__(self, program: Program, session: Session) -> None:
         self.program, self._world = program, session.world
-        self._launches, self._kernels = _compile(program, session.threads)
+        self._launches, self._kernels = _compile(program, session)
         self._scratch_offset = program.arena_bytes
         self._arena_bytes = program.arena_bytes + max((x.scratch_bytes for x in self._launches.values()), default=0)
         self._arena = Arena.of_at_least(self._arena_bytes)
@@ -161,16 +161,23 @@ class Executable:
         return head + places + launch.numbers
 
 
-def _compile(program: Program, threads: int) -> tuple[dict[Call, Launch], Kernels | None]:
+def _compile(program: Program, session: Session) -> tuple[dict[Call, Launch], Kernels | None]:
+    """If any rank cannot compile, none does: NumPy rounds differently, and replicas must keep the same bits."""
+    launches, kernels, problem = {}, None, None
     try:
         with ThreadPoolExecutor(1) as pool:  # with an empty cache, two compilers run at once
             library = pool.submit(fixed)
-            launches = {call: x for call in program.calls if (x := generated_launch(call, program.rank, threads))}
+            launches = {
+                call: x for call in program.calls if (x := generated_launch(call, program.rank, session.threads))
+            }
             kernels = Kernels(launch.body for launch in launches.values())
             library.result()
-        return launches | {call: x for call in program.calls if (x := fixed_launch(call, threads))}, kernels
     except BuildError as error:
-        if program.rank == 0:
-            message = f"{error}; mpipar runs on NumPy, several times slower. Install gcc or clang, or set CC"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return {}, None
+        problem = str(error)
+    if not session.world.extremes([problem is not None], "compiling a plan")[1][0]:
+        return launches | {call: x for call in program.calls if (x := fixed_launch(call, session.threads))}, kernels
+    problem = next(filter(None, session.world.share(problem, "compiling a plan")))
+    if program.rank == 0:
+        message = f"{problem}; mpipar runs on NumPy, several times slower. Install gcc or clang, or set CC"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return {}, None
