@@ -107,9 +107,13 @@ def _scalar_type(grid: Grid, dtype: np.dtype) -> TensorType:
 
 def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), hint: Layout | None = None) -> Value:
     """Partition one call, reshard the operands that need it, and run or record the call."""
-    if any([x.settled is not None for x in operands]):
-        operands = [x if x.settled is None else move(x, x.type.layout.settled, "") for x in operands]
-    op, moves = _decide(primitive, params, tuple([(x.type, x.is_weight) for x in operands]), hint, now.stage)
+    known = []
+    for x in operands:
+        if x.settled is not None:
+            operands = [y if y.settled is None else move(y, y.type.layout.settled, "") for y in operands]
+            return apply(primitive, operands, params, hint)
+        known.append((x.type, x.is_weight))
+    op, moves = _decide(primitive, params, tuple(known), hint, now.stage)
     if moves:
         meets_data = not all(x.is_weight or x.is_constant for x in operands)
         operands = [
@@ -165,8 +169,8 @@ def emit(op: Op, operands: tuple[Value, ...], why: str = "") -> Value:
     return out
 
 
-def move(value: Value, layout: Layout, why: str, for_use: bool = False) -> Value:
-    """`value` under another layout.
+def move(value: Value, layout: Layout, why: str, for_use: bool = False, remembers: bool = True) -> Value:
+    """`value` under another layout. Unless told otherwise, a pending sum `remembers` its result for later users.
 
     A matrix of parameters that is gathered `for_use` by one call is not kept: the backward pass gathers it again.
     """
@@ -175,7 +179,7 @@ def move(value: Value, layout: Layout, why: str, for_use: bool = False) -> Value
         moved = emit(op, (value,), why)
         if now.bucket is not None:
             moved.bucket = now.bucket, position
-        if op.type.layout is value.type.layout.settled and value.settled is None:
+        if remembers and op.type.layout is value.type.layout.settled and value.settled is None:
             value.settled = True if moved.data is None else moved.data
         if (
             for_use

@@ -1,6 +1,6 @@
 """The engine that computes each call at once, with NumPy, so that it never waits for a compiler."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from mpipar._sharding.grid import Grid, world_grid
 from mpipar._sharding.messages import bucket
 from mpipar._sharding.route import Leg
 
-_NO_SCRATCH = np.empty(0, np.uint8)
+_KEPT_BYTES = 1 << 14
 
 
 class Eager(Engine):
@@ -67,19 +67,19 @@ class Eager(Engine):
         value.data, value.digest, value.make = made.data, made.digest, None
         return value
 
+    @np.errstate(all="ignore")
     def _compute(self, op: Op, operands: tuple[Value, ...]) -> np.ndarray:
         block = op.block(self.rank)
         if block is None:
             return np.empty(op.type.local_shape(self.rank), op.type.dtype)
-        with np.errstate(all="ignore"):
-            return np.asarray(op.primitive.evaluate(block, *[x.data for x in operands], **op.params))
+        return np.asarray(op.primitive.evaluate(block, *[x.data for x in operands], **op.params))
 
     def _check_indices(self, op: Op, index: Value) -> np.ndarray:
         """Raise on all ranks what only those that hold the wrong index can see."""
         try:
             checked, problem = self._compute(op, (index,)), None
         except IndexingError as error:
-            checked, problem = _NO_SCRATCH, str(error)
+            checked, problem = np.empty(0), str(error)
         partly_seen = not index.type.layout.is_whole or index.type.layout.grid.size < self.world.size
         if partly_seen and self.world.extremes([problem is not None], "a check of indices")[1][0]:
             problem = next(filter(None, self.world.share(problem, "a check of indices")))
@@ -94,13 +94,29 @@ class Eager(Engine):
             return value.settled
         if watchers:
             announce([(describe([leg], rank, now.where or user_line(), why), takes_part(leg, rank))])
-        planned = bucket((leg,), rank)
-        target = np.empty(leg.target.local_shape(rank), source.dtype)
-        scratch = np.empty(planned.scratch_bytes, np.uint8) if planned.scratch_bytes else _NO_SCRATCH
-        transfer = Transfer(world, planned, scratch, [np.asarray(source, order="C")], [target])
+        if kept := _kept_transfer(world, leg):
+            held, transfer, target = kept
+            held[...] = source
+        else:
+            transfer, target = _transfer(world, leg, np.asarray(source, order="C"))
         transfer.start(world.begin(digest, leg))
         world.wait(transfer)
-        return target
+        return target.copy() if kept else target
+
+
+def _transfer(world: World, leg: Leg, source: np.ndarray) -> tuple[Transfer, np.ndarray]:
+    """A leg bound to `source` and to a new target."""
+    planned, target = bucket((leg,), world.rank), np.empty(leg.target.local_shape(world.rank), source.dtype)
+    return Transfer(world, planned, np.empty(planned.scratch_bytes, np.uint8), [source], [target]), target
+
+
+@lru_cache(maxsize=128)
+def _kept_transfer(world: World, leg: Leg) -> tuple[np.ndarray, Transfer, np.ndarray] | None:
+    """For small blocks, copying in and out of arrays that stay bound is quicker than binding new ones."""
+    if max(leg.source.block_bytes, leg.target.block_bytes) > _KEPT_BYTES:
+        return None
+    source = np.empty(leg.source.local_shape(world.rank), leg.source.dtype)
+    return source, *_transfer(world, leg, source)
 
 
 EAGER = now.engine = Eager()

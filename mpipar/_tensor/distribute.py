@@ -135,7 +135,7 @@ def _from_blocks(block: Any, mesh: ProcessMesh, placements: Placements) -> Tenso
 def reshard(x: Operand, mesh: ProcessMesh, placements: Placements) -> Tensor:
     """`x` under another layout, on any mesh. No rank receives an element that it holds or does not need."""
     value = as_value(x)
-    return wrap(move(value, layout_from(mesh, placements, value.type.ndim), "reshard"))
+    return wrap(move(value, layout_from(mesh, placements, value.type.ndim), "reshard", remembers=False))
 
 
 def _leaf(result: Tensor, requires_grad: bool) -> Tensor:

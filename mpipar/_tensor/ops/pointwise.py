@@ -13,7 +13,7 @@ from mpipar._graph.logarithm import logarithm
 from mpipar._graph.primitive import Primitive, apply
 from mpipar._tensor.operands import Operand, as_integer, as_tensor, as_value, converted, is_scalar, promoted, widened
 from mpipar._tensor.operator import Operator, operator
-from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._tensor.tensor import Tensor, read, wrap
 
 _NUMBERS = SUPPORTED - {dtypes.bool_}
 _BITS = SUPPORTED - FLOATS
@@ -38,7 +38,14 @@ def _unary(primitive: Primitive, doc: str, allowed: DTypes = FLOATS, name: str =
 
 
 def _binary(primitive: Primitive, doc: str, allowed: DTypes = SUPPORTED) -> Operator[..., Tensor]:
-    return _declare(lambda x, y: _apply(primitive, allowed, x, y), primitive.name, doc)
+    def function(x: Operand, y: Operand) -> Tensor:
+        if isinstance(x, Tensor) and isinstance(y, Tensor):  # the common case, in which nothing is converted
+            values = read(x), read(y)
+            if values[0].type.dtype is values[1].type.dtype and values[0].type.dtype in allowed:
+                return wrap(apply(primitive, values))
+        return _apply(primitive, allowed, x, y)
+
+    return _declare(function, primitive.name, doc)
 
 
 add = _binary(e.add, "`x + y`.")
