@@ -4,7 +4,9 @@ On any mesh, shape and rank count, a program computes what it computes on one pr
 clear error.
 """
 
-from mpipar import models, nn, optim, random
+import mpipar._tensor.dispatch as _dispatch  # noqa: F401  (gives Tensor its NumPy protocols)
+import mpipar._tensor.ops.subscripts as _subscripts  # noqa: F401  (and its indexing)
+from mpipar import debug, io, linalg, models, nn, optim, random, testing
 from mpipar._base.dtypes import (
     bfloat16,
     bool_,
@@ -33,25 +35,39 @@ from mpipar._base.errors import (
     TraceError,
 )
 from mpipar._base.version import __version__
-from mpipar._names_guards import *  # noqa: F403
-from mpipar._names_io import *  # noqa: F403
-from mpipar._names_ops import *  # noqa: F403
-from mpipar._names_strategies import *  # noqa: F403
-from mpipar._names_tools import *  # noqa: F403
 from mpipar._report.plan import Plan
+from mpipar._report.profile import Profile
+from mpipar._runtime.profiler import profile
 from mpipar._sharding.collective import Collective
 from mpipar._sharding.placements import Partial, Placement, Replicate, Shard
-from mpipar._tensor.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
+from mpipar._tensor.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from mpipar._tensor.distribute import from_local, reshard, shard_tensor, tensor
 from mpipar._tensor.gradients import grad, no_grad, recompute, value_and_grad, vjp
 from mpipar._tensor.jit import jit
+from mpipar._tensor.local_map import local_map
 from mpipar._tensor.mesh import ProcessMesh, make_mesh
 from mpipar._tensor.microbatch import microbatch
-from mpipar._tensor.ops.activations import dropout, gelu, log_softmax, relu, softmax
+from mpipar._tensor.operator import Operator
+from mpipar._tensor.ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
+from mpipar._tensor.ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._tensor.ops.attention import attention
-from mpipar._tensor.ops.indexing import take
-from mpipar._tensor.ops.losses import cross_entropy
-from mpipar._tensor.ops.norms import layer_norm
+from mpipar._tensor.ops.convolution import avg_pool2d, conv2d, max_pool2d
+from mpipar._tensor.ops.einsum import dot, einsum, outer, tensordot
+from mpipar._tensor.ops.indexing import bincount, one_hot, take, take_along_axis
+from mpipar._tensor.ops.logic import (
+    allclose,
+    array_equal,
+    isclose,
+    isfinite,
+    isinf,
+    isnan,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+)
+from mpipar._tensor.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, nll_loss
+from mpipar._tensor.ops.norms import batch_norm, l2_normalize, layer_norm, rms_norm
 from mpipar._tensor.ops.pointwise import (
     absolute,
     add,
@@ -59,6 +75,7 @@ from mpipar._tensor.ops.pointwise import (
     bitwise_and,
     bitwise_or,
     bitwise_xor,
+    ceil,
     clip,
     cos,
     divide,
@@ -75,6 +92,8 @@ from mpipar._tensor.ops.pointwise import (
     less_equal,
     log,
     log1p,
+    log2,
+    log10,
     maximum,
     minimum,
     multiply,
@@ -82,6 +101,7 @@ from mpipar._tensor.ops.pointwise import (
     not_equal,
     power,
     remainder,
+    round,
     rsqrt,
     sigmoid,
     sign,
@@ -89,14 +109,69 @@ from mpipar._tensor.ops.pointwise import (
     sqrt,
     square,
     subtract,
+    tan,
     tanh,
     where,
 )
+from mpipar._tensor.ops.pointwise import absolute as abs
 from mpipar._tensor.ops.products import matmul
-from mpipar._tensor.ops.reductions import argmax, argmin, max, mean, min, sum, var
-from mpipar._tensor.ops.shapes import broadcast_to, concatenate, expand_dims, reshape, squeeze, swapaxes, transpose
+from mpipar._tensor.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumsum,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from mpipar._tensor.ops.shapes import (
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    flatten,
+    moveaxis,
+    ravel,
+    reshape,
+    squeeze,
+    swapaxes,
+    transpose,
+)
+from mpipar._tensor.ops.sorting import argsort, sort, top_k
 from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
 from mpipar._tensor.tracing import dry_run
 from mpipar._tensor.world import barrier, forbid_collectives, init, print, rank, record_collectives, world_size
+from mpipar._tools.visualize import visualize
+from mpipar.io._checkpoint import load, save
+from mpipar.io._errors import FileError, FormatError
 from mpipar.nn._parallelize import parallelize, shard_parameters
+
+__all__ = [
+    "ArgumentError", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
+    "GradientError", "IndexingError", "MismatchError", "Operator", "Partial", "Placement", "Plan", "ProcessMesh",
+    "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Tensor", "TraceError", "abs", "absolute", "add",
+    "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign", "astype", "attention",
+    "avg_pool2d", "barrier", "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bincount", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "bool_", "broadcast_to", "ceil", "clip", "concatenate", "conv2d", "cos",
+    "cross_entropy", "cumsum", "debug", "divide", "dot", "dropout", "dry_run", "einsum", "equal", "erf", "exp",
+    "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide",
+    "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater", "greater_equal", "init",
+    "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite", "isinf", "isnan", "jit", "l1_loss",
+    "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg", "load", "local_map", "log", "log10",
+    "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "make_mesh",
+    "matmul", "max", "max_pool2d", "maximum", "mean", "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss",
+    "multiply", "negative", "nll_loss", "nn", "no_grad", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer",
+    "pad", "parallelize", "power", "print", "prod", "profile", "random", "rank", "ravel", "recompute",
+    "record_collectives", "relu", "remainder", "repeat", "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt",
+    "save", "shard_parameters", "shard_tensor", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sort",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tensor", "tensordot", "testing", "tile", "top_k", "transpose", "tril", "triu", "uint16", "uint32",
+    "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp", "where", "world_size", "zeros", "zeros_like",
+    "__version__",
+]  # fmt: skip

@@ -15,7 +15,7 @@ _SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
 _RANKS = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
 _LINES = "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK", "PMIX_SERVER_URI"
 """How a process reaches its launcher. Only one process can do so for each rank."""
-_OF_A_JOB = (
+OF_A_JOB = (
     "PMI_",
     "PMIX_",
     "OMPI_COMM_WORLD_",
@@ -60,7 +60,7 @@ def start_mpi(is_own_world: bool, timeout: float) -> Any:
 
 def _start(timeout: float) -> Any:
     if _is_child():
-        _forget(_OF_A_JOB)
+        _forget(OF_A_JOB)
     elif not _has_line():
         _refuse(
             "this process is the child of a rank that has not started MPI yet, so it cannot tell that it is alone; "

@@ -50,7 +50,8 @@ def _early_updates(
     follow the readers of the old state, and the checks of indices, so that a step which raises has changed nothing.
     """
     early: dict[Step, list[Step]] = {}
-    readers, checks = defaultdict(list), []
+    readers: dict[Value, list[Step]] = defaultdict(list)
+    checks: list[Step] = []
     for step in steps:
         before = [reader for node in step.outputs if node in replaces for reader in readers[replaces[node]]]
         updates = not replaces.keys().isdisjoint(step.outputs)

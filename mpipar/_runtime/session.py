@@ -13,7 +13,7 @@ from mpipar._comm.launcher import running_mpi
 from mpipar._comm.shared_memory import unlink_segments
 from mpipar._comm.world import World
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _TIMEOUT_SECONDS = 600
 
 
@@ -47,7 +47,7 @@ def _timeout(given: float | None) -> float:
 
 def _fair_share(world: World) -> int:
     """What the environment asks for, else this rank's cores divided among the ranks that may run on them."""
-    asked = [int(value) for value in map(os.environ.get, _THREAD_VARIABLES) if value and value.isdecimal()]
+    asked = [int(value) for value in map(os.environ.get, THREAD_VARIABLES) if value and value.isdecimal()]
     mine = world.node_cores[world.node_rank]
     return max(1, min(asked) if asked else len(mine) // sum(1 for cores in world.node_cores if cores & mine))
 

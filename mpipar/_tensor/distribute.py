@@ -73,7 +73,7 @@ def _on_one_rank(value: Operand, src: int) -> Tensor:
             found = array.shape, dtypes.as_dtype(array.dtype).name
         except Error as error:
             found = error  # type: ignore[assignment]
-    found = _shared(found, "shard_tensor(src=)")[src]
+    found = from_all_ranks(found, "shard_tensor(src=)")[src]
     if isinstance(found, Error):
         raise found
     layout = replicated(Grid((src,), (1,), (WORLD_AXIS,)), len(found[0]))
@@ -111,7 +111,7 @@ def _from_blocks(block: Any, mesh: ProcessMesh, placements: Placements) -> Tenso
     inside = engine.rank in layout_from(mesh, None, 0).grid.members
     array = as_array(block) if inside else np.empty(0)
     digest = 0 if engine.records else array_digest(array)
-    told = _shared((array.shape, array.dtype.name, digest), "from_local without shape=")
+    told = from_all_ranks((array.shape, array.dtype.name, digest), "from_local without shape=")
     shapes, names, digests = zip(*(told[rank] for rank in mesh._grid.ranks))
     if len({(len(shape), name) for shape, name in zip(shapes, names)}) > 1:
         found = ", ".join(
@@ -143,7 +143,8 @@ def _leaf(result: Tensor, requires_grad: bool) -> Tensor:
     return result
 
 
-def _shared(item: Any, what: str) -> list[Any]:
+def from_all_ranks(item: Any, what: str) -> list[Any]:
+    """Every rank's small Python `item`. A dry run takes the others' to be the same."""
     engine = now.engine
     if not engine.records:
         return session().world.share(item, what)

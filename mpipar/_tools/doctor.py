@@ -13,12 +13,12 @@ from typing import NamedTuple
 import threadpoolctl
 
 from mpipar._base.version import __version__
-from mpipar._comm.launcher import _OF_A_JOB
+from mpipar._comm.launcher import OF_A_JOB
 from mpipar._kernels import blas, cache
 from mpipar._kernels.library import fixed
 from mpipar._kernels.matmul import library_for_large_products
 from mpipar._report.text import byte_size
-from mpipar._runtime.session import _THREAD_VARIABLES
+from mpipar._runtime.session import THREAD_VARIABLES
 
 _SECONDS = 120
 _LITTLE_SHARED_MEMORY = 256 << 20
@@ -101,7 +101,7 @@ def _family(version: str) -> str:
 
 def _output(*command: str) -> tuple[bool, str]:
     """Whether a command succeeded, and what it printed."""
-    environment = _OPEN_MPI_ANYWHERE | {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_JOB)}
+    environment = _OPEN_MPI_ANYWHERE | {k: v for k, v in os.environ.items() if not k.startswith(OF_A_JOB)}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
         child = subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes)  # type: ignore[call-overload]
@@ -150,7 +150,7 @@ def _blas() -> Iterator[Finding]:
 
 def _threads() -> Iterator[Finding]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = {name: int(os.environ[name]) for name in _THREAD_VARIABLES if os.environ.get(name, "").isdecimal()}
+    asked = {name: int(os.environ[name]) for name in THREAD_VARIABLES if os.environ.get(name, "").isdecimal()}
     if not asked:
         yield Finding("threads", f"{cores} cores, which the ranks of this host will share out")
         return

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mpipar._base.errors import DTypeError, Error, MismatchError
 from mpipar._graph.context import now
-from mpipar._tensor.distribute import _shared as shared
+from mpipar._tensor.distribute import from_all_ranks as shared
 from mpipar.io._errors import FileError, MissingFileError
 
 Result = TypeVar("Result")

@@ -1,3 +1,0 @@
-"""Public names."""
-
-from mpipar import debug, testing

@@ -1,3 +1,0 @@
-"""Public names."""
-
-from mpipar._tensor.operator import Operator
