@@ -16,7 +16,7 @@ class Compilation:
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], donated: dict[int, int], ranks: int) -> None:
         self.world_size = ranks
-        self._inputs, self._output_types, self._donated = list(inputs), [value.type for value in outputs], donated
+        self._inputs, self._donated = list(inputs), donated
         self._nodes, self._results = simplify(outputs)
         replaces = {self._results[output]: self._inputs[index] for output, index in donated.items()}
         self.events = schedule(fuse(self._nodes, self._results), replaces)
@@ -24,7 +24,7 @@ class Compilation:
     def program(self, rank: int) -> Program:
         """What `rank` does."""
         types = [value.type for value in self._inputs]
-        program = Program(rank, self.world_size, self.events, types, self._output_types, self._donated)
+        program = Program(rank, self.world_size, self.events, types, self._donated)
         project(program, self._nodes, self._inputs, self._results)
         plan_memory(program)
         return program

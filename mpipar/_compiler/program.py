@@ -39,11 +39,6 @@ class View(NamedTuple):
         """The number of elements."""
         return math.prod(self.shape)
 
-    @property
-    def is_contiguous(self) -> bool:
-        """Whether the elements lie one after another, row-major."""
-        return all(n <= 1 or a == b for n, a, b in zip(self.shape, self.strides, row_major(self.shape)))
-
     def broadcast_strides(self, ndim: int) -> Shape:
         """The strides with which it is read in a loop of `ndim` dims."""
         return (0,) * (ndim - len(self.shape)) + tuple(step * (n != 1) for n, step in zip(self.shape, self.strides))
@@ -85,7 +80,6 @@ class Program:
     events: list[Event]
     """The one order, for all ranks."""
     input_types: list[TensorType]
-    output_types: list[TensorType]
     donated: dict[int, int]
     """By output, the input whose memory it is written to."""
     calls: list[Call] = field(default_factory=list)

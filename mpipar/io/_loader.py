@@ -11,13 +11,14 @@ from mpipar._base.errors import ArgumentError, MismatchError, ShardingError
 from mpipar._graph.context import now
 from mpipar._sharding.layout import Layout, TensorType, make_layout
 from mpipar._sharding.placements import Placements, Shard
+from mpipar._tensor.distribute import from_all_ranks
 from mpipar._tensor.host import holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.tensor import wrap
 from mpipar._tensor.trees import Structure, unflatten
 from mpipar.io._datasets import as_source, describe, unlike
 from mpipar.io._shuffle import shuffled
-from mpipar.io._together import agree, shared, together
+from mpipar.io._together import agree, together
 
 
 class _Part(NamedTuple):
@@ -135,7 +136,7 @@ class DataLoader:
                 fields = [(dtypes.as_dtype(array.dtype).name, array.shape[1:]) for array in arrays]
                 digest = hash(tuple(map(array_digest, arrays)))
                 part = _Part(int(rows[0]), structure, fields, describe([array[0] for array in arrays]), digest)
-        parts = _consistent([part for part in shared(part, "a batch") if part is not None])
+        parts = _consistent([part for part in from_all_ranks(part, "a batch") if part is not None])
         digest, tensors = hash(tuple(part.digest for part in parts)), []
         for index, (dtype, shape) in enumerate(parts[0].fields):
             type = self._type((count, *shape), dtype)

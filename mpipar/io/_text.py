@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from mpipar._graph.context import now
+from mpipar._tensor.distribute import from_all_ranks
 from mpipar.io._decoding import pieces
 from mpipar.io._errors import FormatError
-from mpipar.io._together import PathLike, agree, common_path, shared, together
+from mpipar.io._together import PathLike, agree, common_path, together
 from mpipar.io._tokenizer import Tokenizer
 
 _UP_TO_A_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -31,7 +32,7 @@ def load_text(path: PathLike, tokenizer: Tokenizer | None = None, encoding: str 
     """
     path, tokenizer = common_path(path), tokenizer or Tokenizer()
     rank, doing = now.engine.rank, f"read {path}"
-    reader = rank if now.engine.records else shared(platform.node(), doing).index(platform.node())
+    reader = rank if now.engine.records else from_all_ranks(platform.node(), doing).index(platform.node())
     with ExitStack() as stack:
         source = path
         with together(doing):
@@ -40,7 +41,7 @@ def load_text(path: PathLike, tokenizer: Tokenizer | None = None, encoding: str 
                 copy.writelines(tokenizer.encode(piece).data for piece in _whole_words(pieces(path, encoding)))
                 copy.flush()
                 source = Path(copy.name)
-        source = shared(source, doing)[reader]
+        source = from_all_ranks(source, doing)[reader]
         with together(doing):
             if not source.stat().st_size:
                 raise FormatError(f"{path} is empty; name a file that has text in it")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mpipar._base.errors import DTypeError, Error, MismatchError
 from mpipar._graph.context import now
-from mpipar._tensor.distribute import from_all_ranks as shared
+from mpipar._tensor.distribute import from_all_ranks
 from mpipar.io._errors import FileError, MissingFileError
 
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ def together(doing: str) -> Iterator[None]:
         rank = now.engine.rank
         where = f" on rank {rank} (every rank must see the same files)" if rank and kind is MissingFileError else ""
         problem, cause = kind(f"cannot {doing}{where}: {error.strerror or error}"), error
-    for found in shared(problem, doing):
+    for found in from_all_ranks(problem, doing):
         if found is not None:
             raise found from cause or (problem and problem.__cause__)
 
@@ -41,12 +41,12 @@ def by_rank_zero(work: Callable[[], Result], doing: str) -> Result:
     """Call `work` on rank 0 alone, and give every rank its small result or its error."""
     with together(doing):
         result = work() if now.engine.rank == 0 or now.engine.records else None
-    return shared(result, doing)[0]
+    return from_all_ranks(result, doing)[0]
 
 
 def agree(item: object, what: str, cure: str) -> None:
     """Raise on every rank unless all have an equal, small `item`."""
-    items = shared(item, what)
+    items = from_all_ranks(item, what)
     for rank, other in enumerate(items):
         if other != items[0]:
             raise MismatchError(f"ranks 0 and {rank} disagree on {what}; {cure}")
