@@ -1,6 +1,7 @@
 """The `mpipar` command."""
 
 import argparse
+import os
 import sys
 import traceback
 from collections import Counter
@@ -31,6 +32,9 @@ def main(words: Sequence[str] | None = None) -> int:
         return _plan(args.script, others, args.ranks, args.html)
     except Error as error:
         print(f"mpipar plan: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 
 
