@@ -117,11 +117,16 @@ def check_program(seed, compiled):
 
     def run(inputs):
         results, pullback = mp.vjp(lambda inputs: program.evaluate("ours", inputs), inputs)
-        return results, pullback(cotangents)[0]
+        gradients = pullback(cotangents)[0]
+        for number, gradient in gradients.items():
+            if gradient is not None:
+                mp.assign(inputs[number], inputs[number] - gradient)  # under jit, over memory that the rest reads
+        return results, gradients
 
     for function in [run, mp.jit(run)] if compiled else [run]:
         try:
-            results, gradients = function({n: place(*given) for n, given in program.inputs.items()})
+            inputs = {n: place(*given) for n, given in program.inputs.items()}
+            results, gradients = function(inputs)
             for result, wanted in zip(results, expected):
                 assert (result.shape, result.dtype) == (np.shape(wanted), program.dtype)
                 whole = result.numpy()
@@ -130,7 +135,10 @@ def check_program(seed, compiled):
                     assert result.local.tobytes() == whole[result.local_slices].tobytes(), "replicas differ"
             for number, gradient in gradients.items():
                 if gradient is not None:
-                    _check_gradient(program, exact, number, cotangents, gradient.numpy().astype(np.float64), tolerance)
+                    gradient = gradient.numpy().astype(np.float64)
+                    _check_gradient(program, exact, number, cotangents, gradient, tolerance)
+                    updated = inputs[number].numpy().astype(np.float64)
+                    np.testing.assert_allclose(updated, exact[number] - gradient, rtol=tolerance, atol=tolerance)
         except Exception as error:
             raise AssertionError(f"program {seed} on {mp.world_size()} ranks, {function}:\n{program}") from error
     return program
