@@ -175,3 +175,12 @@ def test_a_model_too_large_for_any_rank_trains_under_a_memory_cap(tmp_path):
     assert job.returncode == 0, job.stderr
     losses = list(map(float, job.stdout.split()))
     assert math.isfinite(losses[0]) and losses[0] > losses[1] > losses[2]
+
+
+@pytest.mark.mpi
+def test_contiguous_pieces_receive_only_the_rows_that_they_lack():
+    x = mp.shard_tensor(np.arange(29.0), mp.make_mesh(dp=-1), [Shard(0)])
+    pieces = []
+    with mp.record_collectives() as log:
+        mp.microbatch(lambda piece: pieces.append(piece.local), 3, combine="sum")(x)
+    assert sum(entry.bytes_received for entry in log) == 8 * np.setdiff1d(np.concatenate(pieces), x.local).size

@@ -9,9 +9,11 @@ import numpy as np
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._compiler.priorities import SCHEDULES
 from mpipar._graph.context import Scope, now, setting
-from mpipar._graph.movement import along, slice_
-from mpipar._graph.primitive import move
+from mpipar._graph.movement import along, embed, slice_
+from mpipar._graph.primitive import Op, emit, move
 from mpipar._graph.value import next_serial
+from mpipar._sharding.ragged import rows_where_they_lie
+from mpipar._tensor.gradients import with_rule
 from mpipar._tensor.operands import as_tensor
 from mpipar._tensor.ops.indexing import take
 from mpipar._tensor.ops.shapes import concatenate
@@ -78,9 +80,19 @@ def _rows(total: int, piece: int, n: int, split: str) -> range:
 
 
 def _piece(batch: Tensor, piece: int, n: int, split: str) -> Tensor:
-    value = read(batch)
-    part = slice_(value, ranges=along(value.shape, 0, _rows(len(batch), piece, n, split)))
-    return wrap(move(part, value.type.layout.settled, "a micro-batch keeps the batch's layout"))
+    """A piece has the layout of its batch. Only the rows that change rank are sent."""
+    rows, layout = _rows(len(batch), piece, n, split), read(batch).type.layout.settled
+    whole = move(read(batch), layout, "a batch that is cut into micro-batches")
+    ranges = along(whole.shape, 0, rows)
+
+    def cut(x: Tensor) -> Tensor:
+        held = emit(Op(slice_, (("ranges", ranges),), (whole.type,), rows_where_they_lie(whole.type, rows)), (read(x),))
+        return wrap(move(held, layout, "a micro-batch keeps the batch's layout"))
+
+    def gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
+        return [wrap(embed(read(g), ranges=ranges, shape=whole.shape, hint=layout))]
+
+    return with_rule(cut, gradient, wrap(whole))
 
 
 def _combined(members: Sequence[Any], rows: Sequence[range], combine: str) -> Any:
