@@ -271,3 +271,9 @@ ones = np.ones
 def test_bad_arguments_are_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_integers_are_not_rounded_to_be_compared_with_floats():
+    x = mp.tensor(np.int64([2**24 + 1, 2049]))
+    assert (x > float(2**24)).tolist() == [True, False]
+    assert (x == np.float16([1, 2048])).tolist() == [False, False]

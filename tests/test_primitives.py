@@ -1,5 +1,6 @@
 """Every primitive's value and gradient, under every layout of each operand."""
 
+import gc
 import math
 
 import numpy as np
@@ -9,7 +10,7 @@ from oracles import check_operator, distinct
 import mpipar as mp
 from mpipar._graph import contraction, indexing, movement
 from mpipar._graph import elementwise as e
-from mpipar._graph.primitive import PRIMITIVES, unpartitioned
+from mpipar._graph.primitive import PRIMITIVES, Op, unpartitioned
 from mpipar._tensor.creation import indices
 from mpipar._tensor.tensor import read, wrap
 
@@ -140,3 +141,12 @@ def test_no_primitive_is_left_untested():
     }
     tested = {case[0] for case in CASES} | {movement.iota, e.threefry}
     assert {p.name for p in declared_here - tested if p.rule is not unpartitioned} == set()
+
+
+def test_a_digest_does_not_depend_on_how_equal_parameters_are_spelled():
+    """Otherwise ranks whose garbage collectors had run at different times would seem to disagree."""
+    digests, type = set(), read(mp.zeros(1)).type
+    for taken in range(0, 1), range(0, 7, 7):
+        digests.add(Op(movement.slice_, (("ranges", (taken,)),), (type,), type).digest)
+        gc.collect()
+    assert len(digests) == 1

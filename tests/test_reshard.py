@@ -166,3 +166,19 @@ def test_repr_shows_the_layout_without_communicating():
     with mp.record_collectives() as log:
         text = repr(x.sum(1))
     assert "f32[4@x] partial(y)" in text and not log
+
+
+@pytest.mark.parametrize("wrapper", [lambda f: f, mp.jit])
+def test_a_float16_sum_does_not_overflow_because_it_is_cut(wrapper):
+    signs = np.float16([1] * 8 + [-1] * 8)
+    x = mp.shard_tensor(300 * signs, mp.make_mesh(x=-1), [Shard(0)])
+    y = np.float16([300] * 15 + [299])
+    found = wrapper(lambda x: (x @ y, mp.grad(lambda w: (x * w * 200).sum())(np.float16([0.001]))))(x)
+    assert (found[0].item(), found[1].item(), found[0].dtype) == (300, 0, mp.float16)
+
+
+def test_a_pending_sum_is_reduced_before_it_meets_infinity():
+    def total():
+        return mp.shard_tensor(np.float32([3, -1, 0]), mp.make_mesh(x=-1), [Shard(0)]).sum()
+
+    assert [(total() * np.inf).item(), (total() / 0).item()] == [np.inf, np.inf]

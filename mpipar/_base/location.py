@@ -24,7 +24,7 @@ def user_frame() -> FrameType | None:
         internal = _is_internal.get(name)
         if internal is None:
             ours = name.startswith(_PACKAGE) and not name.startswith(_USER_LIKE)
-            internal = _is_internal[name] = ours or name.endswith("contextlib.py")
+            internal = _is_internal[name] = ours or name.endswith((os.sep + "contextlib.py", os.sep + "functools.py"))
         if not internal:
             return frame
         frame = frame.f_back

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpipar._base.digest import text_digest
+from mpipar._base.dtypes import float16, float32
 from mpipar._base.errors import DTypeError
 from mpipar._base.interned import Interned
 from mpipar._base.location import user_line
@@ -74,7 +75,11 @@ class Op(metaclass=Interned):
         self.leg: Leg | None = self.params.get("leg")
         self.communicates = self.leg is not None and self.leg.kind != LOCAL
         self.differentiable = primitive.gradient is not None and type.dtype.kind not in "biu"
-        plain = [(key, value) for key, value in params if not callable(value) and key != "leg"]
+        # A rank's part of a float16 sum can overflow where the whole does not, so such a sum is made in float32.
+        inherited = {axis for t in operands for axis in t.layout.pending}
+        starts_sum = type.layout.reduction == "sum" and not inherited.issuperset(type.layout.real_pending)
+        self.overflows_apart = starts_sum and type.dtype == float16
+        plain = [(key, _canonical(value)) for key, value in params if not callable(value) and key != "leg"]
         self.digest = hash((text_digest(f"{primitive.name}{plain}"), type.digest, *(t.digest for t in operands)))
         self._blocks: dict[int, Block | None] = {}
 
@@ -85,6 +90,15 @@ class Op(metaclass=Interned):
             starts = tuple((t.box(rank) or ((),))[0] for t in self.operands)
             self._blocks[rank] = box and Block(box.shape, box.start, starts, self, rank)
         return self._blocks[rank]
+
+
+def _canonical(param: Any) -> Any:
+    """Equal parameters share one Op, and which spelling it keeps may differ between ranks. Its digest must not."""
+    if isinstance(param, range):
+        return [len(param), *param[:2]]
+    if isinstance(param, tuple):
+        return [_canonical(item) for item in param]
+    return float(param) if isinstance(param, int | float | np.number | np.bool_) else param
 
 
 def constant(number: Any, dtype: np.dtype) -> Value:
@@ -120,6 +134,10 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
             x if x.type is t else move(x, t.layout, f"operand {index} of {primitive.name}", meets_data and t.ndim > 1)
             for index, (x, t) in enumerate(zip(operands, op.operands))
         ]
+    if op.overflows_apart:
+        cast = PRIMITIVES["cast"]
+        wide = [cast(x, dtype=float32) if x.dtype == float16 else x for x in operands]
+        return cast(apply(primitive, wide, params, hint), dtype=float16)
     out = emit(op, tuple(operands))
     if moves and out.tracked and not now.engine.records:
         for x in operands:

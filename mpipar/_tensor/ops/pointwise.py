@@ -10,22 +10,36 @@ from mpipar._base.dtypes import FLOATS, SUPPORTED
 from mpipar._base.errors import DTypeError
 from mpipar._graph import elementwise as e
 from mpipar._graph.logarithm import logarithm
-from mpipar._graph.primitive import Primitive, apply
+from mpipar._graph.primitive import Primitive, apply, move
 from mpipar._tensor.operands import Operand, as_integer, as_tensor, as_value, converted, is_scalar, promoted, widened
 from mpipar._tensor.operator import Operator, operator
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 _NUMBERS = SUPPORTED - {dtypes.bool_}
 _BITS = SUPPORTED - FLOATS
+_COMPARISONS = e.equal, e.less, e.less_equal
 DTypes = frozenset[np.dtype]
 
 
 def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
     """If only floats are `allowed`, other operands become float32."""
     values = promoted(*operands, floating=allowed is FLOATS)
+    if primitive in _COMPARISONS and values[0].dtype in FLOATS and any(map(_has_integers, operands)):
+        values = [as_value(x, dtypes.float64) for x in operands]  # a narrower float would round them
+    if any(value.type.layout.pending for value in values) and any(map(_is_extreme, operands)):
+        values = [move(x, x.type.layout.settled, f"operand of {primitive.name}") for x in values]
     if values[0].type.dtype not in allowed:
         raise DTypeError(f"{primitive.name} does not take {values[0].dtype}; convert the operands with .astype")
     return wrap(apply(primitive, values))
+
+
+def _has_integers(x: Operand) -> bool:
+    return isinstance(x, Tensor | np.ndarray) and not is_scalar(x) and x.dtype in dtypes.INTEGERS
+
+
+def _is_extreme(x: Operand) -> bool:
+    """Times infinity, or over zero, the addends of a pending sum would give NaN where their sum does not."""
+    return is_scalar(x) and (x == 0 or not np.isfinite(float(x)))
 
 
 def _declare(function: Callable[..., Tensor], name: str, doc: str) -> Operator[..., Tensor]:
