@@ -8,6 +8,7 @@ from oracles import close, distinct, square_mesh
 
 import mpipar as mp
 from mpipar._comm import transfer
+from mpipar._runtime import eager
 
 pytestmark = pytest.mark.mpi
 
@@ -99,16 +100,21 @@ def test_strategies_pending_sums_and_jit_match_serial():
     close(found, (np.tanh(a @ b) + 2 * a @ b).max(0))
 
 
+def forget_transfers():
+    transfer._plan.cache_clear()
+    eager._kept_transfer.cache_clear()
+
+
 def test_a_fault_in_communication_is_found(monkeypatch):
     if mp.world_size() == 1:
         pytest.skip("nothing is communicated")
     monkeypatch.setitem(transfer._COMBINE, "sum", np.maximum)
-    transfer._plan.cache_clear()
+    forget_transfers()
     try:
         with pytest.raises(AssertionError, match="result 1 differs in 1 of 1 elements.*on one process 153"):
             mp.testing.assert_matches_serial(lambda x: (x + 1, x.sum()), cut(np.arange(1.0, 18)))
     finally:
-        transfer._plan.cache_clear()
+        forget_transfers()
 
 
 def test_nothing_to_compare_is_refused():

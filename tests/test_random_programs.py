@@ -15,9 +15,10 @@ def test_random_programs_agree_with_numpy(batch):
 
 def test_the_comparison_notices_a_wrong_gradient(monkeypatch):
     monkeypatch.setattr("mpipar._tensor.ops.activations._gelu_gradient", lambda g, result, x: [g])
-    with pytest.raises(AssertionError, match="gelu"):
+    with pytest.raises(AssertionError) as failure:
         for seed in range(200):
             check_program(seed, compiled=False)
+    assert "gradient of" in str(failure.value.__cause__)
 
 
 def test_a_scalar_and_a_vector_of_one_element_do_not_share_a_loop():
