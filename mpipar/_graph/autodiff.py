@@ -44,14 +44,14 @@ def cotangents(seeds: Sequence[tuple[Value, Value]], wanted: dict[Value, Layout]
     ready = [_turn(value) for value in found if not users[value]]
     heapq.heapify(ready)
     recall = Recall()
-    with setting(stage=None, scope=now.scope, where=None):
+    with setting(stage=None, scope=now.scope, where=None, defers=False):
         outer = now.scope
         while ready:
             value = heapq.heappop(ready)[-1]
             if value in wanted:
                 continue
             if value in found:
-                now.where, now.scope = value.where, outer or value.scope
+                now.where, now.scope, now.defers = value.where, outer or value.scope, value.is_weight
                 _step(value, found.pop(value), needed, found, recall)
             recall.release(value)
             for x in value.inputs:

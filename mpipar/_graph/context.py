@@ -30,6 +30,8 @@ class Context:
     """Whether calls on tracked values are recorded for differentiation."""
     recomputing = False
     """Whether all calls are recorded, tracked or not, so that they can be done again."""
+    defers = False
+    """Whether cotangents of weights are being made, whose sums stay pending even where that enlarges them."""
     scope: Scope | None = None
     stage: Grid | None = None
     """The ranks of the pipeline stage that is running."""

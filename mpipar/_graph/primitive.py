@@ -127,7 +127,7 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
             operands = [y if y.settled is None else move(y, y.type.layout.settled, "") for y in operands]
             return apply(primitive, operands, params, hint)
         known.append((x.type, x.is_weight))
-    op, moves = _decide(primitive, params, tuple(known), hint, now.stage)
+    op, moves = _decide(primitive, params, tuple(known), hint, now.stage, now.defers)
     if moves:
         meets_data = not all(x.is_weight or x.is_constant for x in operands)
         operands = [
@@ -153,10 +153,11 @@ def _decide(
     operands: tuple[tuple[TensorType, bool], ...],
     hint: Layout | None,
     stage: Grid | None,
+    defers: bool,
 ) -> tuple[Op, bool]:
     types = tuple(t for t, _ in operands)
     rule = primitive.rule(*types, **dict(params))
-    chosen = partition(rule, types, [weight for _, weight in operands], hint, stage)
+    chosen = partition(rule, types, [weight for _, weight in operands], hint, stage, defers)
     wanted = tuple(t if _serves(t.layout, layout) else t.laid_out(layout) for t, layout in zip(types, chosen.operands))
     return Op(primitive, params, wanted, TensorType(rule.shape, rule.dtype, chosen.result)), wanted != types
 

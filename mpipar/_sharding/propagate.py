@@ -23,15 +23,21 @@ class Partition(NamedTuple):
 
 
 def partition(
-    rule: Rule, types: Sequence[TensorType], weights: Sequence[bool], hint: Layout | None, stage: Grid | None
+    rule: Rule,
+    types: Sequence[TensorType],
+    weights: Sequence[bool],
+    hint: Layout | None,
+    stage: Grid | None,
+    defers: bool,
 ) -> Partition:
     """Choose the layouts of one call.
 
     `weights` marks the operands that depend only on parameters. `hint` is a layout that the result should take
-    where the operands leave a choice. Inside a pipeline `stage`, the call runs on that stage's ranks.
+    where the operands leave a choice. Inside a pipeline `stage`, the call runs on that stage's ranks. If it
+    `defers`, the pending sum of a lone operand passes even into a larger result, to be reduced with others later.
     """
     options = [
-        _complete(rule, types, grid, cuts)
+        _complete(rule, types, grid, cuts, defers and len(types) == 1)
         for grid in _grids(types, weights, hint, stage)
         for cuts in _cuts(rule, types, weights, hint, grid)
     ]
@@ -99,13 +105,14 @@ def _extend(rule: Rule, grid: Grid, cuts: Cuts, factor: Factor, axes: Axes) -> N
             return
 
 
-def _complete(rule: Rule, types: Sequence[TensorType], grid: Grid, cuts: Cuts) -> Partition:
+def _complete(rule: Rule, types: Sequence[TensorType], grid: Grid, cuts: Cuts, may_grow: bool) -> Partition:
     """Add to the cuts the pending sums that can pass through the call."""
     busy = {axis for axes in cuts.values() for axis in axes}
     passing: list[Axes] = [()] * len(types)
     for group in rule.linear:
         members = [types[index] for index in group]
-        if all(t.layout.grid is grid for t in members) and math.prod(rule.shape) <= sum(t.size for t in members):
+        fits = may_grow or math.prod(rule.shape) <= sum(t.size for t in members)
+        if fits and all(t.layout.grid is grid for t in members):
             shared = tuple(set.intersection(*(set(t.layout.pending) for t in members)) - busy)
             busy.update(shared)
             for index in group:
