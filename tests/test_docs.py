@@ -36,8 +36,13 @@ def test_only_python_blocks_are_taken_and_keep_their_lines():
     }
 
 
-@pytest.mark.mpi
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+ONLY_PLAN = "architecture.md", "parallelism.md"
+"""Their examples are dry runs, which are the same on any number of real ranks."""
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[] if p.name in ONLY_PLAN else [pytest.mark.mpi]) for p in PAGES]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(session().world.share(tmp_path, "a folder for all ranks")[0])
     exec(compile(script_of(page.read_text()), str(page), "exec"), {"__name__": "__main__"})
