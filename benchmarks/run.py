@@ -1,6 +1,6 @@
 """Runs the benchmarks and prints the tables of docs/performance.md.
 
-    python benchmarks/run.py [steps] [calls] [start] [scaling] [overlap] [--rivals DIR] [--rounds 3]
+    python benchmarks/run.py [steps] [calls] [start] [scaling] [overlap] [--rivals DIR] [--rounds 3] [--quick]
 
 Systems take turns, and each figure is the median of its rounds. The rivals are installed in DIR if it does not exist.
 """
@@ -66,12 +66,15 @@ def steps() -> None:
         "Model", "dp", "tp", "mpipar, ms", "its products", *RIVALS, "fastest rival / mpipar", "third loss", heading=True
     )
     for model, dp, tp in [*((m, *mesh) for m in ("gpt", "mlp") for mesh in ((2, 1), (1, 2), (4, 2))), ("tiny", 1, 2)]:
-        found = in_turn({system: training(system, model, dp, tp) for system in ("mpipar", "floor", *RIVALS)})
+        is_crowded = dp * tp > (os.cpu_count() or 1)
+        rivals = RIVALS[:2] if is_crowded and settings.quick else RIVALS
+        floor = [] if is_crowded or model == "tiny" else ["floor"]
+        found = in_turn({system: training(system, model, dp, tp) for system in ("mpipar", *floor, *rivals)})
         for system, figures in found.items():
             np.testing.assert_allclose(figures["losses"], found["mpipar"]["losses"], 2e-4, err_msg=system)
-        ours, floor, *theirs = (figures["ms"] for figures in found.values())
-        floor = floor if dp * tp <= (os.cpu_count() or 1) and model != "tiny" else "-"
-        row(model, dp, tp, ours, floor, *theirs, min(theirs) / ours, f"{found['mpipar']['losses'][2]:.4f}")
+        times = [found[system]["ms"] if system in found else "-" for system in ("mpipar", "floor", *RIVALS)]
+        ratio = min(found[system]["ms"] for system in rivals) / found["mpipar"]["ms"]
+        row(model, dp, tp, *times, ratio, f"{found['mpipar']['losses'][2]:.4f}")
 
 
 def calls() -> None:
@@ -118,6 +121,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
 parser.add_argument("--rivals", type=Path, default=HERE.parent / ".venv-rivals")
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--quick", action="store_true", help="leave out torch.compile with more ranks than cores")
 settings = parser.parse_args()
 if unknown := set(settings.tables) - set(TABLES):
     parser.error(f"there is no table {unknown.pop()!r}; choose from {', '.join(TABLES)}")
