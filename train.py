@@ -35,7 +35,8 @@ def train(args: argparse.Namespace) -> None:
     if args.zero == 3:
         mp.shard_parameters(model, "dp")
     optimizer = mp.optim.AdamW(model.parameters(), args.lr, shard_over="dp" if args.zero else None)
-    rate = mp.optim.warmup_cosine(args.lr, args.steps, warmup=args.steps // 10, floor=args.lr / 10)
+    warmup = max(args.steps // 10, 0 if args.pretrained else 40)  # with less, a new model's training is chaotic
+    rate = mp.optim.warmup_cosine(args.lr, max(args.steps, warmup), warmup, floor=args.lr / 10)
 
     def loss_of(rows: mp.Tensor) -> mp.Tensor:
         return mp.cross_entropy(model(rows[:, :-1]), rows[:, 1:])

@@ -13,7 +13,7 @@ import mpipar as mp
 from mpipar import train as script
 
 TRAIN = ROOT / "train.py"
-SMALL = ["--width", 16, "--heads", 2, "--sequence", 8, "--batch", 8, "--dropout", 0.1]
+SMALL = ["--width", 16, "--heads", 2, "--sequence", 8, "--batch", 8, "--dropout", 0.1, "--lr", 0.006]
 TEXT = "".join(f"Line {n} says that {n} × {n} is {n * n}.\n" for n in range(200))
 
 
@@ -91,6 +91,14 @@ def test_fine_tuning_uses_the_tokenizer_of_the_model(folder):
     assert lines_of(folder / "log")[-1]["held_out_loss"] < before - 0.3
     sample = output.split("Sample: ")[1].split()
     assert len(sample) == 41 and set(sample) <= set(words)
+
+
+def test_a_short_run_of_the_default_model_does_not_magnify_rounding(tmp_path):
+    for pieces in 1, 2:
+        job = run_job(1, TRAIN, "--steps", 20, "--micro-batches", pieces, "--log", pieces, cwd=tmp_path)
+        assert job.returncode == 0, job.stderr
+    whole, halves = ([line["loss"] for line in lines_of(tmp_path / name)] for name in "12")
+    assert whole == pytest.approx(halves, rel=1e-4)
 
 
 def test_a_mistake_is_one_line_however_many_ranks(folder):
