@@ -197,6 +197,17 @@ def test_a_bad_file_is_an_error_on_every_rank_and_changes_nothing(path):
 
 
 @pytest.mark.mpi
+def test_an_unknown_dtype_is_no_error_in_a_tensor_that_is_not_wanted(path):
+    on_rank_zero(lambda: save_file({"a": distinct(3), "scales": np.ones((2, 3), np.uint8)}, path))
+    on_rank_zero(lambda: path.write_bytes(entry("scales", dtype="F4", shape=[2, 6])(path.read_bytes())))
+    a = mp.zeros(3, mp.float64)
+    mp.load(path, {"a": a}, strict=False)
+    close(a, distinct(3))
+    with pytest.raises(mp.FormatError, match="'scales' has the dtype 'F4'"):
+        mp.load(path, {"a": a, "scales": mp.zeros(6, mp.uint8)})
+
+
+@pytest.mark.mpi
 def test_what_cannot_be_saved_is_refused(path):
     x = mp.ones(2)
     for arguments, message in [

@@ -29,6 +29,8 @@ class Stored(NamedTuple):
     shape: Shape
     fortran: bool = False
     column: int = 0
+    unknown_dtype: str | None = None
+    """The file's name for a dtype that mpipar lacks. `dtype` and `shape` then describe the raw bytes."""
 
     @property
     def nbytes(self) -> int:

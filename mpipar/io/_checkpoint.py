@@ -114,6 +114,11 @@ def check_fit(
 ) -> None:
     """Raise one error that names all the keys that keep `arrays` from filling tensors of these dtypes and shapes."""
     common = {key: (*wanted[key], arrays[key]) for key in wanted if key in arrays}
+    for key, (_, _, stored) in common.items():
+        if stored.unknown_dtype is not None:
+            raise FormatError(
+                f"{path}: {key!r} has the dtype {stored.unknown_dtype!r}, which mpipar lacks; convert it to F32"
+            )
     problems = {
         "wrong shape of": [
             f"{key!r} ({list(stored.shape)} in the file, {list(shape)} here)"

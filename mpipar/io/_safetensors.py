@@ -67,11 +67,11 @@ def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, Stored], dict[str
 
 def _stored(entry: Any, start: int, name: str) -> Stored:
     match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if (
+            all(type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)) and begin <= end
         ):
-            if dtype not in _DTYPES:
-                raise FormatError(f"{name} has the dtype {dtype!r}, which mpipar lacks; convert it to F32")
+            if dtype not in _DTYPES:  # an error only once the tensor is wanted
+                return Stored(start + begin, np.dtype(np.uint8), (end - begin,), unknown_dtype=dtype[:20])
             stored = Stored(start + begin, _DTYPES[dtype], tuple(shape))
             if len(shape) <= 64 and stored.nbytes == end - begin:
                 return stored
