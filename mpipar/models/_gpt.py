@@ -13,11 +13,12 @@ from mpipar._tensor.gradients import no_grad
 from mpipar._tensor.jit import Jitted, jit
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.operands import Operand, as_tensor
-from mpipar._tensor.ops.activations import gelu
 from mpipar._tensor.ops.attention import attention
 from mpipar._tensor.tensor import Tensor
+from mpipar.io._errors import FormatError
 from mpipar.io._together import PathLike
-from mpipar.models import _generate, _pretrained
+from mpipar.models import _config, _generate, _pretrained
+from mpipar.models._activations import ACTIVATIONS
 from mpipar.nn._parallelize import parallelize
 
 _STD = 0.02
@@ -40,28 +41,32 @@ class Embed(nn.Module):
 class Block(nn.Module):
     """Causal self-attention and a feed-forward net, each after a norm and added to its input."""
 
-    def __init__(self, width: int, heads: int, layers: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int, layers: int, dropout: float, inner_width: int) -> None:
         residual = _STD / math.sqrt(2 * layers)
         self.attention_norm = nn.LayerNorm(width)
         self.query, self.key, self.value = (nn.Linear(width, width, std=_STD) for _ in range(3))
         self.output = nn.Linear(width, width, std=residual)
         self.feed_forward_norm = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width, std=_STD)
-        self.down = nn.Linear(4 * width, width, std=residual)
+        self.up = nn.Linear(width, inner_width, std=_STD)
+        self.down = nn.Linear(inner_width, width, std=residual)
         self.dropout = nn.Dropout(dropout)
+        self.attention_dropout = nn.Dropout(dropout)
         self.heads = heads
+        self._scale: float | None = None
+        self._activation = "gelu_new"
 
     def forward(self, x: Tensor) -> Tensor:
         """[batch, sequence, width] to the same."""
         h, by_head = self.attention_norm(x), (*x.shape[:2], self.heads, x.shape[2] // self.heads)
         q, k, v = (layer(h).reshape(by_head).swapaxes(1, 2) for layer in (self.query, self.key, self.value))
-        mixed = attention(q, k, v, causal=True, dropout=self.dropout.p if self.training else 0)
+        p = self.attention_dropout.p if self.attention_dropout.training else 0
+        mixed = attention(q, k, v, causal=True, scale=self._scale, dropout=p)
         x = x + self.dropout(self.output(mixed.swapaxes(1, 2).reshape(x.shape)))
-        return x + self.dropout(self.down(gelu(self.up(self.feed_forward_norm(x)))))
+        return x + self.dropout(self.down(ACTIVATIONS[self._activation](self.up(self.feed_forward_norm(x)))))
 
 
 class Head(nn.Module):
-    """Vectors as scores for each token, through the embedding's own table."""
+    """Vectors as scores for each token, through a table that may be the embedding's own."""
 
     def __init__(self, table: nn.Parameter) -> None:
         self.norm = nn.LayerNorm(table.shape[1])
@@ -83,6 +88,8 @@ class GPT(nn.Module):
         heads: Attention heads in a block.
         dropout: The probability of dropout, in train mode.
         mesh: Lay the model out on it: matrices over its `tp` axis, and blocks over its `pp` axis, if it has them.
+        inner_width: The size of a feed-forward net's hidden layer. By default four times `width`.
+        tied: Score tokens with the embedding's table. With False, the output layer has a table of its own.
     """
 
     def __init__(
@@ -94,15 +101,19 @@ class GPT(nn.Module):
         heads: int = 4,
         dropout: float = 0.0,
         mesh: ProcessMesh | None = None,
+        *,
+        inner_width: int | None = None,
+        tied: bool = True,
     ) -> None:
-        if min(vocab_size, context, width, layers, heads) < 1 or width % heads:
+        inner_width = 4 * width if inner_width is None else inner_width
+        if min(vocab_size, context, width, layers, heads, inner_width) < 1 or width % heads:
             raise ArgumentError(f"sizes must be at least 1, and heads ({heads}) must divide the width ({width})")
         if not 0 <= dropout < 1:
             raise ArgumentError(f"dropout must be at least 0 and below 1, not {dropout}")
         self.vocab_size, self.context, self.width, self.heads = vocab_size, context, width, heads
         self.embed = Embed(vocab_size, context, width, dropout)
-        self.blocks = [Block(width, heads, layers, dropout) for _ in range(layers)]
-        self.head = Head(self.embed.tokens.weight)
+        self.blocks = [Block(width, heads, layers, dropout, inner_width) for _ in range(layers)]
+        self.head = Head((self.embed.tokens if tied else nn.Embedding(vocab_size, width, std=_STD)).weight)
         self._config: dict[str, Any] = {}
         if mesh is not None:
             self._lay_out(mesh)
@@ -181,22 +192,50 @@ class GPT(nn.Module):
         Args:
             name_or_folder: A folder, or a name on the Hugging Face Hub, which rank 0 downloads (extra `hub`).
             mesh: Lay the model out over its `tp` and `pp` axes.
-            dropout: For train mode. By default the model's `resid_pdrop`.
+            dropout: One probability for all of train mode's dropouts. By default each has the model's own.
+
+        Raises:
+            FormatError: The model has a setting that GPT cannot compute, or weights that do not fit its settings.
         """
-        config = _pretrained.read_config(name_or_folder)
-        vocab_size, context, width, layers, heads = (config[key] for key in _pretrained.SIZES)
-        dropout = config["resid_pdrop"] if dropout is None else dropout
-        model = cls(vocab_size, context, width, layers, heads, dropout, mesh)
+        config = _config.read_config(name_or_folder)
+        if dropout is not None:
+            config |= dict.fromkeys(_config.DROPOUTS, dropout)
+        files = _pretrained.WeightFiles(name_or_folder, config)
+        vocab_size, context, width, layers, heads = (config[field] for field in _config.SIZES)
+        variant: dict[str, Any] = {} if files.tied else {"tied": False}  # a subclass need not take what it never gets
+        if config["n_inner"] not in (None, 4 * width):
+            variant["inner_width"] = config["n_inner"]
+        model = cls(vocab_size, context, width, layers, heads, config["resid_pdrop"], mesh, **variant)
         model._config = config
-        for module in model.modules():
-            if isinstance(module, nn.LayerNorm):
-                module.eps = config["layer_norm_epsilon"]
-        _pretrained.load_weights(name_or_folder, model.state_dict())
+        for field, (attribute, modules) in model._settings().items():
+            for module in modules:
+                setattr(module, attribute, config[field])
+        for layer, block in enumerate(model.blocks):
+            block._scale = _config.attention_scale(config, layer)
+        files.load(model.state_dict())
         return model.eval()
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write `config.json` and `model.safetensors`, for `from_pretrained` or for `transformers`."""
         sizes = self.vocab_size, self.context, self.width, len(self.blocks), self.heads
-        config = self._config | dict(zip(_pretrained.SIZES, sizes)) | {"layer_norm_epsilon": self.head.norm.eps}
-        config |= dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), self.embed.dropout.p)
+        config = self._config | dict(zip(_config.SIZES, sizes))
+        config["n_inner"] = self.blocks[0].up.weight.shape[1]
+        config["tie_word_embeddings"] = self.head.weight is self.embed.tokens.weight
+        for field, (attribute, modules) in self._settings().items():
+            values = sorted({getattr(module, attribute) for module in modules})
+            if len(values) > 1:
+                raise FormatError(
+                    f"GPT-2 has one {field}, but this model has {values}; make them equal, or use mp.save"
+                )
+            config[field] = values[0]
         _pretrained.save_folder(folder, config, self.state_dict())
+
+    def _settings(self) -> dict[str, tuple[str, list[Any]]]:
+        """For a field of config.json, the attribute that holds it, and the modules that have that attribute."""
+        return {
+            "layer_norm_epsilon": ("eps", [module for module in self.modules() if isinstance(module, nn.LayerNorm)]),
+            "embd_pdrop": ("p", [self.embed.dropout]),
+            "attn_pdrop": ("p", [block.attention_dropout for block in self.blocks]),
+            "resid_pdrop": ("p", [block.dropout for block in self.blocks]),
+            "activation_function": ("_activation", list(self.blocks)),
+        }

@@ -1,7 +1,7 @@
-"""GPT-2 as `transformers` stores it: config.json, and safetensors files with other keys than ours."""
+"""GPT-2's weights as `transformers` stores them: safetensors files with other keys than ours."""
 
-import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,26 +10,19 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.world import rank
 from mpipar.io._blocks import Stored, read_value, write_tensors
 from mpipar.io._checkpoint import check_fit, install
-from mpipar.io._errors import FormatError, MissingFileError
+from mpipar.io._errors import FormatError, MissingFileError, listed
 from mpipar.io._hub import model_folder, read_json, write_into
 from mpipar.io._safetensors import make_header, read_header
-from mpipar.io._together import PathLike, together
+from mpipar.io._together import PathLike, by_rank_zero, together
+from mpipar.models._config import CONFIG, config_text
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PREFIX = "transformer."
-SIZES = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
-"""GPT's first arguments, in order, with the defaults of `transformers`."""
-_NUMBERS = {"resid_pdrop": 0.1, "layer_norm_epsilon": 1e-5}
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "model_type": ("gpt2",),
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-    "tie_word_embeddings": (True,),
-}
+_TABLE, _HEAD = "wte.weight", "lm_head.weight"
+_COMPARED_BYTES = 1 << 24
 _FUSED = ("query", "key", "value")
 _LAYERS = dict.fromkeys(_FUSED, "attn.c_attn") | {
     "tokens": "wte",
@@ -40,8 +33,10 @@ _LAYERS = dict.fromkeys(_FUSED, "attn.c_attn") | {
     "up": "mlp.c_fc",
     "down": "mlp.c_proj",
     "norm": "ln_f",
+    "head": "lm_head",
 }
-_NOT_WEIGHTS = re.compile(r".*\.attn\.(masked_)?bias|lm_head\.weight")  # causal masks, and the tied table again
+_MASKS = re.compile(r".*\.attn\.(masked_)?bias")
+_OWN_MODULES = ("wte", "wpe", "h", "ln_f", "lm_head")
 
 
 class _Weight(NamedTuple):
@@ -63,62 +58,105 @@ def _weights(state: Mapping[str, Tensor]) -> Iterator[_Weight]:
         yield _Weight(tensor, key, (*tensor.shape[:-1], parts * tensor.shape[-1]), index * tensor.shape[-1])
 
 
-def _arrays(weights: list[_Weight], prefix: str = "") -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
-    return {prefix + weight.key: (weight.tensor.dtype, weight.shape) for weight in weights}
+def _arrays(weights: list[_Weight]) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    return {weight.key: (weight.tensor.dtype, weight.shape) for weight in weights}
 
 
-def read_config(name_or_folder: PathLike) -> dict[str, Any]:
-    """The model's settings, defaults included. Another architecture is refused before its weights are downloaded."""
-    path = model_folder(name_or_folder, [_CONFIG]) / _CONFIG
-    with together(f"read {path}"):
-        config = SIZES | _NUMBERS | read_json(path)
-        wrong = [key for key in SIZES if type(config[key]) is not int or not 0 < config[key] <= 1000 * SIZES[key]]
-        wrong += [key for key in _NUMBERS if not isinstance(config[key], int | float)]
-        allowed = _FIXED | {"n_inner": (None, None if wrong else 4 * config["n_embd"])}
-        wrong += [key for key, values in allowed.items() if config.get(key, values[0]) not in values]
-        if wrong:
-            found = ", ".join(f"{key}={config[key]!r}" for key in wrong)
-            raise FormatError(f"{name_or_folder} has {found}, but GPT loads only models of GPT-2's architecture")
-    return config
+class WeightFiles:
+    """The arrays in a model's files, by their keys without the prefix.
+
+    Args:
+        name_or_folder: As for `from_pretrained`.
+        config: The model's settings, from `read_config`.
+
+    Attributes:
+        tied: Whether the output layer is the token table. As in `transformers`, a tied table may be stored under
+            either key or both, and a file in which the two differ is untied whatever its config says.
+    """
+
+    def __init__(self, name_or_folder: PathLike, config: dict[str, Any]) -> None:
+        self._arrays: dict[str, Stored] = {}
+        self._paths: dict[str, Path] = {}
+        named = config.get("transformers_weights")
+        self._folder, paths = _weight_files(name_or_folder, [named] if named else [_WEIGHTS, _INDEX])
+        with together(f"read {self._folder}"):
+            unused = [key for path in paths for key in self._add(path)]
+        if unused and rank() == 0:
+            warnings.warn(f"{name_or_folder} has tensors that GPT does not use: {listed(unused)}", stacklevel=3)
+        self.tied = bool(config["tie_word_embeddings"])
+        if self.tied and {_TABLE, _HEAD} <= self._arrays.keys():
+            self.tied = by_rank_zero(self._has_equal_tables, f"read {self._folder}")
+        if self.tied and _HEAD in self._arrays:
+            self._arrays.setdefault(_TABLE, self._arrays.pop(_HEAD))
+            self._paths.setdefault(_TABLE, self._paths.pop(_HEAD))
+
+    def _add(self, path: Path) -> list[str]:
+        """Note the arrays of one file, and return the keys of those of other heads, such as a classifier."""
+        with open(path, "rb") as file:
+            arrays = read_header(file, path)[0]
+        unused = []
+        for full_key, stored in arrays.items():
+            key = full_key.removeprefix(_PREFIX)
+            if key.partition(".")[0] not in _OWN_MODULES:
+                unused.append(repr(full_key))
+            elif key in self._arrays:
+                raise FormatError(f"{key!r} is stored twice, in {self._paths[key]} and {path}; remove one")
+            elif not _MASKS.fullmatch(key):
+                self._arrays[key], self._paths[key] = stored, path
+        return unused
+
+    def _has_equal_tables(self) -> bool:
+        table, head = self._arrays[_TABLE], self._arrays[_HEAD]
+        if table.shape != head.shape:
+            return False
+
+        def piece(key: str, start: int, count: int) -> np.ndarray:
+            stored = self._arrays[key]
+            return np.fromfile(
+                self._paths[key], stored.dtype, count, offset=stored.offset + start * stored.dtype.itemsize
+            )
+
+        size, step = table.nbytes // table.dtype.itemsize, _COMPARED_BYTES // table.dtype.itemsize
+        spans = [(start, min(step, size - start)) for start in range(0, size, step)]
+        return all(np.array_equal(piece(_TABLE, *span), piece(_HEAD, *span)) for span in spans)
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        """Fill a GPT's `state_dict`. Each rank reads its blocks straight from the files."""
+        folder, arrays = self._folder, self._arrays
+        with together(f"read {folder}"), ExitStack() as stack:
+            opened = {path: stack.enter_context(open(path, "rb")) for path in set(self._paths.values())}
+            files: dict[str, BinaryIO] = {key: opened[path] for key, path in self._paths.items()}
+            weights = list(_weights(state))
+            check_fit(folder, _arrays(weights), arrays, strict=True)
+            new = [
+                (tensor, read_value(files[key], arrays[key]._replace(column=column), tensor._value.type))
+                for tensor, key, _, column in weights
+            ]
+        install(new)
 
 
-def load_weights(name_or_folder: PathLike, state: Mapping[str, Tensor]) -> None:
-    """Fill a GPT's `state_dict`. Each rank reads its blocks straight from the files."""
-    folder = model_folder(name_or_folder, [_WEIGHTS, _INDEX, "model-*.safetensors"])
-    with together(f"read {folder}"), ExitStack() as stack:
-        arrays: dict[str, Stored] = {}
-        files: dict[str, BinaryIO] = {}
-        for path in _weight_files(folder):
-            file = stack.enter_context(open(path, "rb"))
-            for key, stored in read_header(file, path)[0].items():
-                if not _NOT_WEIGHTS.fullmatch(key):
-                    arrays[key.removeprefix(_PREFIX)], files[key.removeprefix(_PREFIX)] = stored, file
-        weights = list(_weights(state))
-        check_fit(folder, _arrays(weights), arrays, strict=True)
-        new = [
-            (tensor, read_value(files[key], arrays[key]._replace(column=column), tensor._value.type))
-            for tensor, key, _, column in weights
-        ]
-    install(new)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _WEIGHTS).exists():
-        return [folder / _WEIGHTS]
-    if not (folder / _INDEX).exists():
-        raise MissingFileError(f"there is no {_WEIGHTS} in {folder}; convert pickled weights, which are never opened")
-    names = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(names, dict):
-        raise FormatError(f"{folder / _INDEX} is damaged: it has no weight_map")
-    return [folder / name for name in sorted({Path(str(name)).name for name in names.values()})]
+def _weight_files(name_or_folder: PathLike, candidates: list[str]) -> tuple[Path, list[Path]]:
+    """The folder, and the first of `candidates` that it has or, if that is an index, the files that it lists."""
+    folder = model_folder(name_or_folder, candidates)
+    with together(f"read {folder}"):
+        first = next((folder / name for name in candidates if (folder / name).exists()), None)
+        if first is None:
+            raise MissingFileError(
+                f"there is no {candidates[0]} in {folder}; convert pickled weights, which are never opened"
+            )
+        if first.suffix != ".json":
+            return folder, [first]
+        weight_map = read_json(first).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise FormatError(f"{first} is damaged: it has no weight_map")
+    names = sorted({Path(str(name)).name for name in weight_map.values()})
+    folder = model_folder(name_or_folder, names)
+    return folder, [folder / name for name in names]
 
 
 def save_folder(folder: PathLike, config: dict[str, Any], state: Mapping[str, Tensor]) -> None:
     """Write the files from which `transformers` makes a GPT2LMHeadModel."""
-    weights = list(_weights(state))
-    defaults = {key: values[0] for key, values in _FIXED.items()} | {"bos_token_id": None, "eos_token_id": None}
-    config = defaults | {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
-    text = json.dumps(config | {"architectures": ["GPT2LMHeadModel"]}, indent=2, sort_keys=True)
-    head, places = make_header(_arrays(weights, _PREFIX), {"format": "pt"})
-    parts = [(places[_PREFIX + key]._replace(column=column), tensor) for tensor, key, _, column in weights]
-    write_tensors(write_into(folder, _CONFIG, text + "\n") / _WEIGHTS, head, parts)
+    weights = [w if w.key == _HEAD else w._replace(key=_PREFIX + w.key) for w in _weights(state)]
+    head, places = make_header(_arrays(weights), {"format": "pt"})
+    parts = [(places[key]._replace(column=column), tensor) for tensor, key, _, column in weights]
+    write_tensors(write_into(folder, CONFIG, config_text(config)) / _WEIGHTS, head, parts)
