@@ -1,3 +1,4 @@
+import ast
 import gzip
 import json
 import os
@@ -138,3 +139,17 @@ def test_plan_prints_a_step_for_any_world_and_trains_nothing(tmp_path, monkeypat
     with mp.dry_run(16):
         script.train(script.arguments())
     assert capsys.readouterr().out.startswith("Plan for rank 0 of 16") and os.listdir() == []
+
+
+def test_train_py_uses_only_public_names():
+    """import-linter sees the package, but not a script outside it."""
+    nodes = list(ast.walk(ast.parse(TRAIN.read_text())))
+    names = [getattr(node, field, None) or "" for node in nodes for field in ("module", "name", "attr")]
+    assert "mpipar.train" in names and "jit" in names
+    assert [name for name in names if name.startswith("_") or "._" in name] == []
+
+
+def test_the_module_runs_train_py_and_plans_name_its_lines(tmp_path):
+    job = run_job(2, "-m", "mpipar.train", *SMALL, "--plan", cwd=tmp_path)
+    line = next(n for n, text in enumerate(TRAIN.read_text().splitlines(), 1) if "loss.backward()" in text)
+    assert job.returncode == 0 and f"train.py:{line}" in job.stdout, job.stdout + job.stderr

@@ -1,0 +1,21 @@
+"""What train.py needs besides the library: flags, data, checkpoints and progress. `python -m mpipar.train` runs it."""
+
+from mpipar.train._checkpoints import Checkpoints
+from mpipar.train._command import main, train
+from mpipar.train._data import held_out_scorer, windows
+from mpipar.train._flags import arguments, count, mesh_sizes, rate_schedule, require
+from mpipar.train._progress import Progress
+
+__all__ = [
+    "Checkpoints",
+    "Progress",
+    "arguments",
+    "count",
+    "held_out_scorer",
+    "main",
+    "mesh_sizes",
+    "rate_schedule",
+    "require",
+    "train",
+    "windows",
+]

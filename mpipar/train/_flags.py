@@ -1,0 +1,116 @@
+"""The command line, its checks, and the settings that follow from it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import NoReturn
+
+import mpipar as mp
+
+_COUNTS = {
+    "steps": (400, "steps of the whole run"),
+    "batch": (None, "sequences in a step, on all ranks together (default: 32, or 4 with --pretrained)"),
+    "sequence": (64, "tokens in a sequence"),
+    "layers": (2, "blocks of a new model"),
+    "width": (128, "size of a token's vector in a new model"),
+    "heads": (4, "attention heads of a new model"),
+    "dp": (None, "data-parallel ranks (default: those that are left)"),
+    "tp": (None, "tensor-parallel ranks (default: 2 if that leaves an even --dp, else 1)"),
+    "pp": (1, "pipeline stages"),
+    "micro-batches": (2, "pieces that a batch is cut into"),
+    "save-every": (100, "steps between saves to --checkpoint"),
+    "stop-after": (None, "save and stop at this step"),
+}
+"""The flags that take a positive whole number, with their defaults and help."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Raise, so that one rank reports the mistake."""
+        raise mp.ArgumentError(message)
+
+
+def arguments() -> argparse.Namespace:
+    """The flags in `sys.argv`. A mistake in them raises `mp.ArgumentError`."""
+    parser = _parser()
+    with redirect_stdout(StringIO() if mp.rank() else sys.stdout):  # one --help, not one for each rank
+        args = parser.parse_args()
+    if args.batch is None:
+        args.batch = 4 if args.pretrained else 32
+    if args.lr is None:
+        args.lr = 1e-4 if args.pretrained else 3e-3
+    _check(args)
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(description="Train a GPT on any number of ranks: mpirun -n 8 python train.py")
+    add = parser.add_argument
+    add("--data", type=Path, metavar="FILE", help="text to train on (default: Python's reference manual)")
+    add("--encoding", help="of --data, if it is not Unicode, such as cp1252")
+    add("--pretrained", metavar="NAME", help="fine-tune this GPT-2: a Hugging Face name or a folder")
+    for name, (default, text) in _COUNTS.items():
+        add(
+            f"--{name}",
+            type=count,
+            default=default,
+            metavar="N",
+            help=f"{text} (default: {default})" if default else text,
+        )
+    add("--schedule", default="interleave", help="interleave (default), sequential, gpipe, 1f1b or zero_bubble")
+    add("--zero", type=int, nargs="?", const=1, choices=[1, 3], help="split the optimizer over dp; 3: parameters too")
+    add("--lr", type=float, help="peak learning rate (default: 3e-3, or 1e-4 with --pretrained)")
+    add("--dropout", type=float, default=0.0, metavar="P", help="probability of dropout (default: 0)")
+    add("--seed", type=int, default=0, metavar="N", help="of weights, dropout and the order of data (default: 0)")
+    add("--log", type=Path, metavar="FILE", help="write a JSON line for each step")
+    add("--checkpoint", type=Path, metavar="FILE", help="save here: regularly, at the end, and on SIGUSR1 or SIGTERM")
+    add("--resume", action="store_true", help="go on from --checkpoint, on any mesh and number of ranks")
+    add("--profile", metavar="FILE", help="write a Perfetto trace of a few steps")
+    add("--plan", nargs="?", const="-", metavar="FILE", help="print a step's plan, or save it as HTML, and exit")
+    return parser
+
+
+def _check(args: argparse.Namespace) -> None:
+    require(args.micro_batches <= args.batch, f"{args.batch} rows cannot make {args.micro_batches} micro-batches")
+    files = [os.path.realpath(path) for path in (args.data, args.log, args.checkpoint, args.profile, args.plan) if path]
+    require(len(set(files)) == len(files), "two flags name the same file, and one would overwrite the other")
+    if path := args.checkpoint:
+        require(args.resume or not path.exists(), f"{path} exists; go on with --resume, or delete it to start again")
+        require(os.access(path.parent, os.W_OK), f"cannot write {path}: its folder is missing or read-only")
+    else:
+        wanted = args.resume or args.stop_after or args.save_every != _COUNTS["save-every"][0]
+        require(not wanted, "--resume, --stop-after and --save-every need --checkpoint FILE")
+
+
+def mesh_sizes(args: argparse.Namespace) -> dict[str, int]:
+    """The sizes of the axes `pp`, `dp` and `tp`, for `mp.make_mesh`. One may be -1, for the ranks that are left."""
+    if args.tp:
+        tp = args.tp
+    elif args.dp:
+        tp = -1
+    else:
+        tp = 2 if mp.world_size() % (4 * args.pp) == 0 else 1
+    return {"pp": args.pp, "dp": args.dp or -1, "tp": tp}
+
+
+def rate_schedule(args: argparse.Namespace) -> Callable[[int], float]:
+    """The learning rate of each step, counted from 0: a warm-up to `--lr`, then a decay to a tenth of it."""
+    warmup = max(args.steps // 10, 0 if args.pretrained else 40)  # with less, a new model's training is chaotic
+    return mp.optim.warmup_cosine(args.lr, max(args.steps, warmup), warmup, floor=args.lr / 10)
+
+
+def count(text: str) -> int:
+    """The value of a flag that takes a whole number of at least 1."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `mp.ArgumentError` unless `condition` holds."""
+    if not condition:
+        raise mp.ArgumentError(message)
