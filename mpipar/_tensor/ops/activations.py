@@ -1,6 +1,7 @@
 """Activations, softmax and dropout. Half precision is computed in float32 and rounded once."""
 
 import math
+from functools import partial
 from typing import Any
 
 from mpipar._base import dtypes
@@ -80,7 +81,23 @@ def softmax(x: Operand, axis: Axis = -1) -> Tensor:
         return powers * (1 / powers.sum(axis, keepdims=True))
 
     x, dtype = widened(x)
-    return with_rule(compute, lambda g, p, x: [p * (g - (g * p).sum(axis, keepdims=True))], x).astype(dtype)
+    return with_rule(compute, partial(_softmax_gradient, axis), x).astype(dtype)
+
+
+def masked_softmax(scores: Tensor) -> Tensor:
+    """`softmax` along the last dim, except that a row which is all -inf gives zeros and not NaN."""
+
+    def compute(x: Tensor) -> Tensor:
+        peak = reductions.max(x, -1, keepdims=True)
+        is_masked = peak == -math.inf
+        powers = exp(x - where(is_masked, 0, peak))
+        return powers * (1 / where(is_masked, 1, powers.sum(-1, keepdims=True)))
+
+    return with_rule(compute, partial(_softmax_gradient, -1), scores) if scores.shape[-1] else scores
+
+
+def _softmax_gradient(axis: Axis, g: Tensor, weights: Tensor, x: Tensor) -> list[Tensor]:
+    return [weights * (g - (g * weights).sum(axis, keepdims=True))]
 
 
 @operator

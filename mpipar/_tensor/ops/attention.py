@@ -9,7 +9,7 @@ from mpipar._graph.attention import attend, attend_gradients
 from mpipar._graph.context import now
 from mpipar._tensor.creation import indices
 from mpipar._tensor.gradients import vjp, with_rule
-from mpipar._tensor.operands import Operand, as_tensor, converted, promoted
+from mpipar._tensor.operands import Operand, all_widened, as_tensor
 from mpipar._tensor.operator import operator
 from mpipar._tensor.ops import activations
 from mpipar._tensor.ops.pointwise import where
@@ -33,14 +33,13 @@ def attention(
         q: The queries.
         k: The keys.
         v: The values.
-        mask: Bools that are true where a query may see a key, or floats that are added to the scores.
+        mask: Bools that are true where a query may see a key, or floats that are added to the scores. A query that
+            may see no key gives zeros.
         causal: Query i sees only keys 0 to i.
         scale: By default `1 / sqrt(width)`.
         dropout: The probability with which a weight is dropped.
     """
-    values = promoted(q, k, v, floating=True)
-    dtype = values[0].dtype
-    q, k, v = (wrap(converted(value, dtypes.computing(dtype))) for value in values)
+    (q, k, v), dtype = all_widened(q, k, v)
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ShapeError(
             "attention needs queries and keys of one width, and a value for each key, "
@@ -62,7 +61,8 @@ def _composed(
     if causal:
         query, key = (wrap(indices(scores.shape, read(scores).type.layout, scores.ndim - back)) for back in (2, 1))
         scores = where(key <= query, scores, -math.inf)
-    return activations.dropout(activations.softmax(scores), p) @ v
+    weights = activations.softmax(scores) if mask is None else activations.masked_softmax(scores)
+    return activations.dropout(weights, p) @ v
 
 
 def _is_self_attention(*operands: Tensor) -> bool:
