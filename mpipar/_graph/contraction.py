@@ -10,6 +10,7 @@ from mpipar._base import dtypes
 from mpipar._graph.elementwise import cast, divide, equal, multiply, where
 from mpipar._graph.movement import broadcast, reshape
 from mpipar._graph.primitive import Block, Primitive, constant
+from mpipar._graph.summation import blocked_matmul, blocked_sum
 from mpipar._graph.value import Value
 from mpipar._sharding.layout import Axes, Shape, TensorType
 from mpipar._sharding.rule import Rule, all_but
@@ -25,7 +26,7 @@ def _reduce_rule(x: TensorType, axes: Axes, kind: str) -> Rule:
 def _reduce(block: Block, x: np.ndarray, axes: Axes, kind: str) -> np.ndarray:
     wide = dtypes.computing(x.dtype)
     if kind == "sum":
-        return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype, copy=False)
+        return blocked_sum(x.astype(wide, copy=False), axes).astype(x.dtype, copy=False)
     function, start = (np.maximum if kind == "max" else np.minimum), dtypes.extreme(x.dtype, highest=kind == "min")
     return function.reduce(x, axes, wide, keepdims=True, initial=start).astype(x.dtype, copy=False)
 
@@ -87,7 +88,7 @@ def _dot(block: Block, x: np.ndarray, y: np.ndarray, left: Labels, right: Labels
         return array.reshape(*array.shape[: len(batch)], *merged).astype(dtypes.computing(x.dtype), copy=False)
 
     order = batch + rows + columns
-    product = matrices(x, left, rows, inner) @ matrices(y, right, inner, columns)
+    product = blocked_matmul(matrices(x, left, rows, inner), matrices(y, right, inner, columns))
     product = product.reshape([sizes[label] for label in order]).astype(x.dtype, copy=False)
     return product.transpose([order.index(label) for label in out])
 

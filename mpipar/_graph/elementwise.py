@@ -152,6 +152,10 @@ where = _exact(
 )
 
 
+_WIDE = dtypes.float64, dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64
+"""On their way to half precision, these would be rounded to float32 first."""
+
+
 def _cast_rule(x: TensorType, dtype: np.dtype) -> Rule:
     widens = x.dtype in dtypes.FLOATS and dtype in dtypes.FLOATS and dtype.itemsize > x.dtype.itemsize
     return pointwise_rule("cast", (x,), dtype, ((0,),) if widens else ())
@@ -162,7 +166,7 @@ cast = Primitive(
     _cast_rule,
     lambda block, x, dtype: x.astype(dtype),
     lambda index, g, out, x, dtype: cast(g, dtype=x.dtype),
-    c=lambda op: "{0}",
+    c=lambda op: "round_to_odd({0})" if op.type.dtype in dtypes.HALVES and op.operands[0].dtype in _WIDE else "{0}",
 )
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -1,5 +1,7 @@
 """Primitives that read or write elements at positions which are themselves data."""
 
+import math
+
 import numpy as np
 
 from mpipar._base import dtypes
@@ -7,6 +9,7 @@ from mpipar._base.errors import IndexingError
 from mpipar._graph.elementwise import pointwise_rule
 from mpipar._graph.movement import broadcast
 from mpipar._graph.primitive import Block, Primitive
+from mpipar._graph.summation import LONGEST_RUN
 from mpipar._sharding.layout import Shape, TensorType
 from mpipar._sharding.rule import Factors, Rule, all_but, broadcast_factors
 
@@ -59,9 +62,17 @@ def _scatter_rule(updates: TensorType, index: TensorType, axis: int, shape: Shap
     return Rule(shape, updates.dtype, operands, _table_factors(shape, updates.shape, axis), linear, kind)
 
 
+def sums_in_float64(block: Block, updates: Shape) -> bool:
+    """Whether so many of a scatter's updates could land on one element that a float32 sum of them would drift."""
+    lines = math.prod(size for dim, size in enumerate(block.shape) if dim != block.op.params["axis"])
+    return dtypes.computing(block.op.type.dtype) == dtypes.float32 and math.prod(updates) > LONGEST_RUN * lines
+
+
 def _scatter(block: Block, updates: np.ndarray, index: np.ndarray, axis: int, shape: Shape, kind: str) -> np.ndarray:
-    wide = dtypes.computing(updates.dtype)
-    table = np.full(block.shape, 0 if kind == "sum" else dtypes.extreme(wide, highest=False), wide)
+    wide = dtypes.float64 if sums_in_float64(block, updates.shape) else dtypes.computing(updates.dtype)
+    table = np.zeros(block.shape, wide)
+    if kind == "max":
+        table[...] = dtypes.extreme(wide, highest=False)
     if table.size and updates.size:
         index = index - block.start[axis]
         held = np.broadcast_to((index >= 0) & (index < table.shape[axis]), updates.shape)

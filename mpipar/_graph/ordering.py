@@ -14,7 +14,7 @@ def _rule(x: TensorType, axis: int, dtype: np.dtype, linear: bool) -> Rule:
 
 
 def _cumsum(block: Block, x: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
-    sums = np.cumsum(np.flip(x, axis) if reverse else x, axis, dtypes.computing(x.dtype))
+    sums = np.cumsum(np.flip(x, axis) if reverse else x, axis, dtypes.float64 if x.dtype in dtypes.FLOATS else x.dtype)
     return (np.flip(sums, axis) if reverse else sums).astype(x.dtype, copy=False)
 
 

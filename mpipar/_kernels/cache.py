@@ -16,11 +16,12 @@ from pathlib import Path
 
 from mpipar._kernels.store import Store, stores
 
-# Never -ffast-math: NaN and infinity must survive. Without contraction, a value that two kernels compute has the
-# same bits in both, which the gradient of a maximum relies on.
+# Fast math is icx's default, but NaN and infinity must survive. Turning it off resets other flags, so they come later.
+# Without contraction, a value that two kernels compute has the same bits in both, which the gradient of a maximum
+# relies on.
 _FLAGS = (
-    "-O3 -shared -fPIC -pipe -w -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-aliasing -fwrapv "
-    "-ffp-contract=off"
+    "-O3 -shared -fPIC -pipe -w -fopenmp-simd -fno-fast-math -fno-math-errno -fno-trapping-math "
+    "-fno-strict-aliasing -fwrapv -ffp-contract=off"
 )
 _TUNING = ("-march=native -mprefer-vector-width=512", "-march=native", "-mcpu=native", "")
 _TRIES = 3

@@ -2,7 +2,7 @@
 
 from mpipar._base import dtypes
 from mpipar._compiler.program import Call
-from mpipar._graph.indexing import gather, scatter
+from mpipar._graph.indexing import gather, scatter, sums_in_float64
 from mpipar._kernels.ctext import stored_type
 from mpipar._kernels.launch import Launch, shares
 from mpipar._kernels.nest import Nest
@@ -24,7 +24,18 @@ def lookup_launch(call: Call, rank: int, threads: int) -> Launch | None:
     nest = Nest(picked.shape, [table_strides, index.broadcast_strides(ndim), picked.broadcast_strides(ndim)], False)
     element, first = stored_type(op.type.dtype), (block.operand_starts[0] if gathers else block.start)[axis]
     cell = f"table[row * stride + {nest.at(0)}]"
+    sums = min(table.size, picked.size) if not gathers and sums_in_float64(block, picked.shape) else 0
+    if sums >= 2**32:
+        return None
+    value = f"picked[{nest.at(2)}]"
+    if gathers:
+        statement = f"{value} = (u64)row < rows ? {cell} : 0;"
+    elif sums:
+        statement = f"if ((u64)row < rows) *accumulator_of(&{cell}, sums, &used) += {value};"
+    else:
+        statement = f"if ((u64)row < rows) {cell} += {value};"
     lines = [
+        "accumulator *sums = (accumulator *)p[0];\nu32 used = 0;" if sums else "",
         "" if gathers else f"__builtin_memset(p[1], 0, {nest.number(table.buffer.nbytes)});",
         f"const i64 first = {nest.number(first)}, stride = {nest.number(table.strides[axis])};",
         f"const u64 rows = {nest.number(table.shape[axis])};",
@@ -34,12 +45,10 @@ def lookup_launch(call: Call, rank: int, threads: int) -> Launch | None:
         f"{element} *restrict picked = ({element} *)p[3] + {nest.start(2)};",
         "for (i64 j = 0; j < length; j++) {",
         f"const i64 row = index[{nest.at(1)}] - first;",
-        f"picked[{nest.at(2)}] = (u64)row < rows ? {cell} : 0;"
-        if gathers
-        else f"if ((u64)row < rows) {cell} += picked[{nest.at(2)}];",
+        statement,
         "}",
         "}",
+        "for (u32 i = 0; i < used; i++) *sums[i].element = sums[i].total;" if sums else "",
     ]
-    return Launch(
-        "\n".join(lines), [table, index, picked], nest.numbers, shares(picked.size, threads) if gathers else 1
-    )
+    parts = shares(picked.size, threads) if gathers else 1
+    return Launch("\n".join(lines), [table, index, picked], nest.numbers, parts, scratch_bytes=16 * sums)

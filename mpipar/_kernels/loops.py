@@ -1,7 +1,7 @@
 """Writes the C for a fused loop.
 
 A row is gone over once for each reduction whose result it uses. What a later pass needs from an earlier one stays
-in scratch memory of the row's length, so main memory is read and written once.
+in scratch memory of the row's length, so main memory is read and written once. A reduction itself needs only one chunk.
 """
 
 import math
@@ -11,18 +11,21 @@ from mpipar._base import dtypes
 from mpipar._compiler.fuse import is_final, is_reduction
 from mpipar._compiler.program import Call, View
 from mpipar._graph.movement import iota
+from mpipar._graph.summation import LONGEST_RUN
 from mpipar._graph.value import Value
 from mpipar._kernels.ctext import converted, literal, stored_type, value_type
 from mpipar._kernels.launch import Launch, shares
 from mpipar._kernels.nest import Nest
 
 _COMBINE = {"sum": "PLUS", "max": "MAX", "min": "MIN"}
+_BYTES = {"u8": 1, "float": 4}
+_CHUNK = 1024
+"""A row is reduced this many elements at a time, and the results of its chunks are combined in double."""
 
 
-def loop_launch(call: Call, rank: int, threads: int) -> Launch | None:
-    """None if this rank's block is empty, and all that is left to do is to write what reductions start from."""
-    assert call.step.domain is not None
-    return _Writer(call, rank, threads).launch() if math.prod(call.step.domain.local_shape(rank)) else None
+def loop_launch(call: Call, rank: int, threads: int) -> Launch:
+    """Also for an empty block, whose rank may have results of rows to compute with the same bits as its replicas."""
+    return _Writer(call, rank, threads).launch()
 
 
 def copy_launch(source: View, target: View, threads: int) -> Launch:
@@ -55,7 +58,7 @@ class _Writer:
         assert step.domain is not None
         self.step, self.rank, self.views = step, rank, call.inputs + call.outputs
         shape, ndim = step.domain.local_shape(rank), step.domain.ndim
-        self.parts = shares(math.prod(shape), threads)
+        self.size = math.prod(shape)
         self.finals = [node for node in step.nodes if is_final(node)]
         # Loops have rows if they use a reduction of each, or store one value for each.
         self.by_rows = any(is_reduction(x) and not is_final(x) for x in step.nodes) or any(
@@ -68,9 +71,11 @@ class _Writer:
         strides = [view.broadcast_strides(ndim) for view in self.views]
         strides += [(0,) * (ndim - x.type.ndim) + tuple(int(size != 1) for size in x.shape) for x in counters]
         self.nest = Nest(shape, strides, self.by_rows)
+        self.parts = shares(self.size, min(threads, self.nest.items))
         self.names = {node: f"v{index}" for index, node in enumerate(step.inputs + step.nodes)}
         self.scratch = 0
         self.head: list[str] = []
+        self.tail: list[str] = []
         self._assign_passes()
 
     def _assign_passes(self) -> None:
@@ -103,6 +108,8 @@ class _Writer:
         for node, index in [*self.loads.items(), *self.stores.items()]:
             element = totals[node][0] if node in totals else stored_type(node.dtype)
             origin = f"total{index}" if node in totals else f"({element} *)p[{index + 1}]"
+            if node in totals and self._is_blocked(node):
+                element, origin = value_type(node.dtype), f"block{index}"
             body.append(f"{element} *a{index} = {origin} + {self.nest.start(index)};")
         for node in self.step.nodes:
             if node.op and node.op.primitive is iota:
@@ -123,28 +130,39 @@ class _Writer:
                 "return;",
                 "}",
             ]
-        lines += [*self.head, *body, "}"]
+        lines += [*self.head, *body, "}", *self.tail]
         return Launch(
             "\n".join(lines), self.views, self.nest.numbers, self.parts, bool(totals), self.parts * self.scratch
         )
 
     def _reserve(self, element: str, name: str, count: int) -> str:
         offset = self.nest.number(self.scratch)
-        self.scratch += -(-8 * count // 64) * 64
+        self.scratch += -(-_BYTES.get(element, 8) * count // 64) * 64
         self.head.append(f"{element} *restrict {name} = ({element} *)(scratch + {offset});")
         return offset
 
     def _total(self, node: Value) -> tuple[str, str, str]:
-        """Each share of the loop reduces into an array of its own. Sums of whole rows are added up in double."""
+        """Each share of the loop reduces into an array of its own. Long sums are added up in double."""
         index = self.stores[node]
-        is_long_sum = node.dtype in dtypes.FLOATS and not self.nest.step(index)
-        element = "double" if is_long_sum else value_type(node.dtype)
+        element = "double" if self._is_long_sum(node) else value_type(node.dtype)
         offset, size = (
             self._reserve(element, f"total{index}", self.views[index].size),
             self.nest.number(self.views[index].size),
         )
         self.head.append(f"for (i64 j = 0; j < {size}; j++) total{index}[j] = {_identity(node)};")
+        if self._is_blocked(node):
+            self._reserve(value_type(node.dtype), f"block{index}", self.views[index].size)
+            self.head.append(f"for (i64 j = 0; j < {size}; j++) block{index}[j] = 0;")
+            self.tail.append(f"for (i64 j = 0; j < {size}; j++) total{index}[j] += block{index}[j];")
         return element, offset, size
+
+    def _is_long_sum(self, node: Value) -> bool:
+        is_float_sum = _kind(node) == "sum" and node.dtype in dtypes.FLOATS
+        return is_float_sum and self.size > LONGEST_RUN * self.views[self.stores[node]].size
+
+    def _is_blocked(self, node: Value) -> bool:
+        """Whether rows are summed in their own dtype a block at a time, which is twice as fast as widening each."""
+        return self._is_long_sum(node) and bool(self.nest.step(self.stores[node]))
 
     def _combined(self, node: Value, element: str, offset: str, size: str, stride: str) -> list[str]:
         combine, target = _COMBINE[_kind(node)], f"(({stored_type(node.dtype)} *)p[{self.stores[node] + 1}])[j]"
@@ -159,6 +177,7 @@ class _Writer:
         before: list[str] = []
         inside: list[str] = []
         writes: list[str] = []
+        folds: list[str] = []
         after: list[str] = []
         for node in self.step.inputs + self.step.nodes:
             if node not in self.uniform and number in self.used_in[node]:
@@ -170,7 +189,7 @@ class _Writer:
             name = self.names[node]
             if is_reduction(node):
                 if self._pass_of(node) == number:
-                    self._reduce(node, writes, after)
+                    self._reduce(node, before, writes, folds, after)
             elif self.passes[node] == number:
                 (before if node in self.uniform else inside).append(self._define(node))
                 if node not in self.uniform and max(self.used_in[node], default=0) > number:
@@ -182,31 +201,43 @@ class _Writer:
                 (after if once else writes).append(
                     f"a{index}[{self.nest.at(index)}] = {converted('to', node.dtype, name)};"
                 )
-        loop = ["#pragma omp simd", "for (i64 j = 0; j < length; j++) {", *inside, *writes, "}"] if writes else []
+        bounds = "j = chunk; j < chunk + count" if folds else "j = 0; j < length"
+        loop = ["#pragma omp simd", f"for (i64 {bounds}; j++) {{", *inside, *writes, "}"] if writes else []
+        if folds:
+            chunks = f"for (i64 chunk = 0; chunk < length; chunk += {_CHUNK}) {{"
+            loop = [chunks, f"const i64 count = smaller({_CHUNK}, length - chunk);", *loop, *folds, "}"]
         return before + loop + after
 
     def _row_type(self, node: Value) -> str:
         return "u8" if node.dtype == dtypes.bool_ else value_type(node.dtype)
 
-    def _reduce(self, node: Value, writes: list[str], after: list[str]) -> None:
+    def _reduce(self, node: Value, before: list[str], writes: list[str], folds: list[str], after: list[str]) -> None:
+        """Add a reduction's lines for the start of a row, each element, the end of each chunk, and the row's end."""
         name, operand, combine = self.names[node], self._name(node.inputs[0]), _COMBINE[_kind(node)]
         index = self.stores[node] if is_final(node) else None
         if index is not None and self.nest.step(index):
             total = f"a{index}[{self.nest.at(index)}]"
             writes.append(f"{total} = {combine}({total}, {operand});")
+            if self._is_blocked(node):
+                wide = f"total{index}[{self.nest.start(index)} + {self.nest.at(index)}]"
+                after.append(f"if (({self.nest.visit(index)} + 1) % {LONGEST_RUN} == 0)")
+                after.append(f"for (i64 j = 0; j < length; j++) {wide} += {total}, {total} = 0;")
             return
         element = value_type(node.dtype)
-        self._reserve(self._row_type(node), f"{name}r", self.nest.length)
-        writes.append(f"{name}r[j] = {operand};")
+        is_long = node.dtype in dtypes.FLOATS and self.nest.length > _CHUNK
+        before.append(f"{'double' if is_long else element} {name}t = {_identity(node)};")
+        self._reserve(self._row_type(node), f"{name}r", min(self.nest.length, _CHUNK))
+        writes.append(f"{name}r[j - chunk] = {operand};")
         if element == "float":
-            after.append(f"{element} {name} = row_{_kind(node)}({name}r, length);")
+            folds.append(f"const float {name}c = row_{_kind(node)}({name}r, count);")
         else:
-            after.append(f"{element} {name} = {_identity(node)};")
-            after.append(f"for (i64 j = 0; j < length; j++) {name} = {combine}({name}, {name}r[j]);")
-        if index is not None:
-            after.append(f"a{index}[0] = {combine}(a{index}[0], {name});")
-        elif node.dtype in dtypes.HALVES:
-            after.append(f"{name} = {converted('round', node.dtype, name)};")
+            folds.append(f"{element} {name}c = {_identity(node)};")
+            folds.append(f"for (i64 j = 0; j < count; j++) {name}c = {combine}({name}c, {name}r[j]);")
+        folds.append(f"{name}t = {combine}({name}t, {name}c);")
+        if index is None:
+            after.append(f"const {element} {name} = {converted('round', node.dtype, f'{name}t')};")
+        else:
+            after.append(f"a{index}[0] = {combine}(a{index}[0], {name}t);")
 
     def _name(self, node: Value) -> str:
         return literal(node.data, node.dtype) if node.is_constant else self.names[node]

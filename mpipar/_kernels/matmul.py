@@ -14,6 +14,8 @@ from mpipar._kernels.library import fixed_number
 
 _SMALL = 1 << 21
 """With fewer multiply-adds than this, a call into BLAS costs too much beside the work."""
+_DEEPEST = 1 << 16
+"""The kernels add the sums of blocks in float32, which drifts in a longer contraction than this."""
 
 
 @cache
@@ -26,7 +28,7 @@ def library_for_large_products(threads: int) -> blas.Blas | None:
 
 
 def dot_launch(call: Call, threads: int) -> Launch | None:
-    """None for what is left to NumPy's matmul: other dtypes, empty sums and unusual strides."""
+    """None for what is left to NumPy's matmul: other dtypes, empty or very long sums, and unusual strides."""
     op, (result,) = call.step.last.op, call.outputs
     assert op is not None
     matrices = as_matrices(op, call.inputs, result)
@@ -38,6 +40,8 @@ def dot_launch(call: Call, threads: int) -> Launch | None:
         if not _has_contiguous_columns(matrices):
             return None
     batch, rows, columns, inner = matrices
+    if inner.size > _DEEPEST:
+        return None
     work = rows.size * columns.size * inner.size
     library = library_for_large_products(threads) if work >= _SMALL and _suits_blas(matrices) else None
     numbers = [library.address if library else 0, len(call.inputs) > 2, rows.size, columns.size, inner.size]

@@ -22,6 +22,8 @@ class Nest:
         *self._outer, self._inner = merged or [Extent(1, (0,) * len(strides))]
         self._is_tiled = not by_rows and (not self._outer or self._inner.size > _LITERAL_LENGTH)
         self.length = min(self._inner.size, _TILE) if self._is_tiled else self._inner.size
+        self._tiles = -(-self._inner.size // _TILE) if self._is_tiled else 1
+        self.items = math.prod(extent.size for extent in self._outer) * self._tiles
         self.numbers: list[int] = []
 
     def number(self, value: int) -> str:
@@ -31,12 +33,11 @@ class Nest:
 
     def open(self, shared: bool = True) -> list[str]:
         """Lines that open the loop over items, which defines `length` and the indices. It needs a closing brace."""
-        tiles = -(-self._inner.size // self.length)
-        items = self.number(math.prod(extent.size for extent in self._outer) * tiles)
+        items = self.number(self.items)
         first, last = (f"{items} * part / parts", f"{items} * (part + 1) / parts") if shared else ("0", items)
         lines = [f"for (i64 item = {first}, last = {last}; item < last; item++) {{", "u64 rest = item;"]
         if self._is_tiled:
-            lines += self._index("tile", tiles, bool(self._outer))
+            lines += self._index("tile", self._tiles, bool(self._outer))
             lines.append(f"const i64 length = smaller({_TILE}, {self.number(self._inner.size)} - tile * {_TILE});")
         else:
             known = self.length <= _LITERAL_LENGTH
@@ -61,6 +62,14 @@ class Nest:
         if self._is_tiled and self.step(array):
             terms.append(f"tile * {_TILE * self.step(array)}")
         return " + ".join(terms) or "0"
+
+    def visit(self, array: int) -> str:
+        """An expression that counts the items which start at the same element of an array."""
+        count = "0"
+        for dim, extent in enumerate(self._outer):
+            if not extent.strides[array]:
+                count = f"({count} * {self.number(extent.size)} + i{dim})"
+        return count
 
     def at(self, array: int) -> str:
         """An expression for the element of an array, from the item's start, at turn `j` of the innermost loop."""

@@ -89,6 +89,13 @@ INLINE u16 to_float16(float x) {
     return (x != x ? 0x7e00u : bits) | (to_bits(x) >> 16 & 0x8000u);
 }
 
+/* Truncates to float, and sets the last bit if that was inexact. Rounding this to half precision is then the same as
+   rounding x itself, once. */
+INLINE float round_to_odd(double x) {
+    float nearest = x;
+    return from_bits((to_bits(nearest) - (__builtin_fabs(nearest) > __builtin_fabs(x))) | (nearest != x));
+}
+
 #define MIX(r) left += right, right = (right << r | right >> (32 - r)) ^ left
 #define ODD(a, b, count) MIX(13), MIX(15), MIX(26), MIX(6), left += a, right += b + count
 #define EVEN(a, b, count) MIX(17), MIX(29), MIX(16), MIX(24), left += a, right += b + count
@@ -97,6 +104,15 @@ INLINE u64 threefry(u64 key, u64 counter) {
     u32 k0 = key, k1 = key >> 32, k2 = k0 ^ k1 ^ 0x1bd11bdau, left = (u32)counter + k0, right = (u32)(counter >> 32) + k1;
     ODD(k1, k2, 1), EVEN(k2, k0, 2), ODD(k0, k1, 3), EVEN(k1, k2, 4), ODD(k2, k0, 5);
     return (u64)right << 32 | left;
+}
+
+/* A long scatter-add sums in double. Until it ends, an element that has been hit holds its accumulator's number. */
+typedef struct { double total; float *element; } accumulator;
+
+INLINE double *accumulator_of(float *element, accumulator *all, u32 *used) {
+    u32 *number = (u32 *)element;
+    if (!*number) all[*used] = (accumulator){0, element}, *number = ++*used;
+    return &all[*number - 1].total;
 }
 
 /* Reductions of one row. Their order is fixed, so replicas get the same bits. */
@@ -120,13 +136,6 @@ INLINE vector vector_min(vector a, vector b) { return select((a < b) | (a != a),
         return total;                                                                          \
     }
 
-ROW_REDUCTION(short_row_sum, PLUS, PLUS, 0.f)
+ROW_REDUCTION(row_sum, PLUS, PLUS, 0.f)
 ROW_REDUCTION(row_max, MAX, vector_max, -INF)
 ROW_REDUCTION(row_min, MIN, vector_min, INF)
-
-INLINE float row_sum(const float *x, i64 length) {
-    if (length <= 1024) return short_row_sum(x, length);
-    double total = 0;
-    for (i64 j = 0; j < length; j += 1024) total += short_row_sum(x + j, smaller(1024, length - j));
-    return total;
-}
