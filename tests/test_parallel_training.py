@@ -134,8 +134,8 @@ def test_strided_pieces_move_nothing_and_gradients_are_reduced_once():
 def test_bad_arguments_are_refused():
     with pytest.raises(mp.Error, match="no schedule 'fast'.*'1f1b'"):
         mp.microbatch(mp.sum, 2, combine="sum", schedule="fast")
-    with pytest.raises(mp.Error, match="cannot cut 3 rows into 4 micro-batches"):
-        mp.microbatch(mp.sum, 4, combine="sum")(np.ones(3))
+    with pytest.raises(mp.Error, match="a scalar cannot be cut into micro-batches"):
+        mp.microbatch(mp.sum, 4, combine="sum")(mp.ones(()))
 
 
 def test_a_model_too_large_for_any_rank_trains_under_a_memory_cap(tmp_path):

@@ -6,16 +6,23 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
+from mpipar._base import dtypes
 from mpipar._graph.context import now, setting
 from mpipar._graph.contraction import sum_to
-from mpipar._graph.elementwise import add
+from mpipar._graph.elementwise import add, cast
 from mpipar._graph.primitive import move, reshard
 from mpipar._graph.replay import Recall
 from mpipar._graph.value import Value, ancestry, next_serial
 from mpipar._sharding.layout import Layout
 
 Cotangent = dict[Any, Value]
-"""Contributions to one value's cotangent, summed by layout, so that each pending sum is reduced only once."""
+"""Contributions to one value's cotangent, summed by layout, so that each pending sum is reduced only once.
+
+For a weight in half precision, or a value that micro-batches share, they are float32, so that nothing is rounded before
+the sum over uses, micro-batches and ranks is whole.
+"""
 
 
 def tape(outputs: Iterable[Value], stop: Collection[Value] = ()) -> list[Value]:
@@ -62,7 +69,7 @@ def cotangents(seeds: Sequence[tuple[Value, Value]], wanted: dict[Value, Layout]
     with setting(bucket=next_serial(), stage=None):  # every reshard first, so that none depends on another
         moved = {x: [move(g, wanted[x], "gradient") for g in found[x].values()] for x in wanted if x in found}
     with setting(stage=None):
-        return {x: reduce(add, parts) for x, parts in moved.items()}
+        return {x: _converted(reduce(_add, parts), x.dtype) for x, parts in moved.items()}
 
 
 def _turn(value: Value) -> tuple[int, int, int, int, Value]:
@@ -82,7 +89,7 @@ def _step(value: Value, parts: Cotangent, needed: set[Value], found: dict[Value,
     enter_phase(value)
     if primitive is reshard:
         (x,) = value.inputs
-        for passed in parts.values():
+        for passed in (_as_addend(part, x, value) for part in parts.values()):
             # The gradient of a gathered parameter is as large as all of it, so it is scattered at once.
             gathered = value.transient and value.is_weight and value.op.communicates
             _accumulate(
@@ -91,20 +98,47 @@ def _step(value: Value, parts: Cotangent, needed: set[Value], found: dict[Value,
         return
     g: Any = parts if value.dtype.hasobject else _settle(value, parts)
     arguments = [g, value if value.dtype.hasobject else recall(value), *map(recall, value.inputs)]
-    joint = value.op.primitive.gradient(*arguments, **params) if primitive.joint else None
+    joint = value.op.primitive.gradient(*_rounded(*arguments), **params) if primitive.joint else None
     for index, x in enumerate(value.inputs):
         if x in needed:
             enter_phase(x)
-            part = joint[index] if joint is not None else value.op.primitive.gradient(index, *arguments, **params)
+            if joint is None:
+                given = map(_widened, arguments) if x.is_weight else _rounded(*arguments)
+                part = value.op.primitive.gradient(index, *given, **params)
+            else:
+                part = joint[index]
             if isinstance(part, dict):
                 found.setdefault(x, {}).update(part)
             elif part is not None:
-                _accumulate(found.setdefault(x, {}), sum_to(part, x.shape))
+                _accumulate(found.setdefault(x, {}), sum_to(_as_addend(part, x, value), x.shape))
+
+
+def _as_addend(part: Value, x: Value, user: Value) -> Value:
+    """A contribution to the cotangent of `x`, in the dtype in which those are added up."""
+    is_shared_by_micro_batches = user.scope is not None and x.scope is None
+    return _widened(part) if x.is_weight or is_shared_by_micro_batches else part
+
+
+def _converted(value: Value, dtype: np.dtype) -> Value:
+    return value if value.dtype == dtype else cast(value, dtype=dtype)
+
+
+def _widened(value: Value) -> Value:
+    return _converted(value, dtypes.computing(value.dtype))
+
+
+def _rounded(g: Any, result: Value, *operands: Value) -> list[Any]:
+    """The arguments of a gradient rule, with the cotangent in the dtype of the result."""
+    return [g if result.dtype.hasobject else _converted(g, result.dtype), result, *operands]
+
+
+def _add(a: Value, b: Value) -> Value:
+    return add(a, b) if a.dtype == b.dtype else add(_widened(a), _widened(b))
 
 
 def _accumulate(parts: Cotangent, g: Value) -> None:
     layout = g.type.layout
-    parts[layout] = add(parts[layout], g) if layout in parts else g
+    parts[layout] = _add(parts[layout], g) if layout in parts else g
 
 
 def _settle(value: Value, parts: Cotangent) -> Value:
@@ -117,4 +151,4 @@ def _settle(value: Value, parts: Cotangent) -> Value:
             return g
         if held.grid is layout.grid:
             layout = layout.with_pending(tuple(axis for axis in held.pending if axis not in layout.cut_axes))
-    return reduce(add, [move(g, layout, "cotangent") for g in parts.values()])
+    return reduce(_add, [move(g, layout, "cotangent") for g in parts.values()])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._compiler.priorities import SCHEDULES
 from mpipar._graph.context import Scope, now, setting
@@ -28,7 +29,7 @@ def microbatch(
 
     Args:
         fn: A function or Module.
-        n: The number of pieces. They differ by one row at most.
+        n: The number of pieces. They differ by one row at most. A batch of fewer rows has one piece for each row.
         combine: How the results, or each member of a tuple of them, become one: `"sum"`, `"mean"` (weighted by
             rows) or `"concat"`.
         schedule: The order of the pieces' forward and backward passes under `jit`: `"sequential"`, `"interleave"`,
@@ -48,28 +49,28 @@ def microbatch(
         leaves: list[Any] = []
         structure = flatten(args, leaves)
         batches = {i: as_tensor(x) for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray)}
-        _check(list(batches.values()), n)
+        pieces = _count(list(batches.values()), n)
         call = next_serial()
         results: list[list[Any]] = []
-        for piece in range(n):
-            with setting(scope=now.scope or Scope(call, piece, n, schedule)):
-                cut = [_piece(batches[i], piece, n, split) if i in batches else x for i, x in enumerate(leaves)]
+        for piece in range(pieces):
+            with setting(scope=now.scope or Scope(call, piece, pieces, schedule)):
+                cut = [_piece(batches[i], piece, pieces, split) if i in batches else x for i, x in enumerate(leaves)]
                 results.append([])
                 shape = flatten(fn(*unflatten(structure, cut), **kwargs), results[-1])
-        rows = [_rows(len(next(iter(batches.values()))), piece, n, split) for piece in range(n)]
+        rows = [_rows(len(next(iter(batches.values()))), piece, pieces, split) for piece in range(pieces)]
         return unflatten(shape, [_combined(members, rows, combine) for members in zip(*results, strict=True)])
 
     return in_pieces
 
 
-def _check(batches: Sequence[Tensor], n: int) -> None:
+def _count(batches: Sequence[Tensor], n: int) -> int:
+    """How many pieces there are: `n`, unless some would be empty."""
     if not batches:
         raise ArgumentError("microbatch found no positional tensor to cut; keywords are passed whole")
     for batch in batches:
         if not batch.ndim:
             raise ShapeError("a scalar cannot be cut into micro-batches; pass it as a keyword")
-        if len(batch) < n:
-            raise ShapeError(f"cannot cut {len(batch)} rows into {n} micro-batches; use at most {len(batch)}")
+    return max(1, min(n, *map(len, batches)))
 
 
 def _rows(total: int, piece: int, n: int, split: str) -> range:
@@ -95,14 +96,21 @@ def _piece(batch: Tensor, piece: int, n: int, split: str) -> Tensor:
     return with_rule(cut, gradient, wrap(whole))
 
 
+def _summed(members: Sequence[Any], rows: Sequence[range], is_mean: bool) -> Any:
+    """The sum of the pieces' results, or their mean weighted by rows. Half precision is rounded once, at the end."""
+    dtype, total = getattr(members[0], "dtype", None), sum(map(len, rows))
+    if dtype in dtypes.HALVES:
+        return _summed([member.astype(dtypes.float32) for member in members], rows, is_mean).astype(dtype)
+    if is_mean and total:
+        members = [member * (len(taken) / total) for member, taken in zip(members, rows)]
+    return reduce(lambda a, b: a + b, members)
+
+
 def _combined(members: Sequence[Any], rows: Sequence[range], combine: str) -> Any:
     if members[0] is None:
         return None
-    total = sum(map(len, rows))
-    if combine == "mean":
-        members = [member * (len(taken) / total) for member, taken in zip(members, rows)]
     if combine != "concat":
-        return reduce(lambda a, b: a + b, members)
+        return _summed(members, rows, combine == "mean")
     joined = concatenate(members)
     if rows[0].step > 1:
         if [len(member) for member in members] != list(map(len, rows)):
