@@ -3,8 +3,17 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import mpipar as mp
+
+
+def eager(function):
+    """`function`, which gets arrays as tensors, as it would under `jit`."""
+    return lambda *args, **kwargs: function(*(mp.tensor(x) if type(x) is np.ndarray else x for x in args), **kwargs)
+
+
+eagerly_and_compiled = pytest.mark.parametrize("run", [eager, mp.jit])
 
 
 def square_mesh():

@@ -81,3 +81,16 @@ def stretched(draw: Value, scale: float, shift: float, type: TensorType) -> Valu
     """`draw * scale + shift` as a value of `type`."""
     with setting(stage=None):
         return move(converted(e.add(e.multiply(draw, scale), shift), type.dtype), type.layout, "a new tensor")
+
+
+def between(key: Tensor, low: float, high: float, type: TensorType) -> Value:
+    """Uniform from `low` up to but not including `high`, also after rounding to the dtype of `type`."""
+    low, high = float(low), float(high)
+    draw = stretched(uniform(key, type), high - low, low, type.laid_out(type.layout.settled))
+    with setting(stage=None), np.errstate(over="ignore"):
+        if low < high:
+            first, last, infinity = np.array([low, high, math.inf], type.dtype)
+            first = first if float(first) >= low else np.nextafter(first, infinity)
+            last = last if float(last) < high else np.nextafter(last, -infinity)
+            draw = e.minimum(e.maximum(draw, first), last)
+        return move(draw, type.layout, "a new tensor")

@@ -1,5 +1,7 @@
 """Turns NumPy arrays and Python numbers into values."""
 
+from array import ArrayType
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +17,49 @@ from mpipar._sharding.layout import Layout, TensorType, replicated
 
 
 def as_array(data: Any, dtype: Any = None) -> np.ndarray:
-    """An array of `data`, not copied if it is one already. Python's floats become float32."""
-    if isinstance(data, np.ndarray | np.generic):
-        array = np.asarray(data)
+    """`data` as an array, not copied if it is one. What has a dtype keeps it; Python's floats are float32."""
+    if hasattr(data, "__array__"):
+        array = _real_array(data)
     else:
         try:
+            found = {_real_array(part).dtype for part in _parts_with_dtypes(data)}
             array = np.asarray(data, None if dtype is None else dtypes.as_dtype(dtype))
         except (ValueError, OverflowError) as error:
             raise DTypeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
         if array.dtype.kind in "OUS":
             raise DTypeError(f"expected a tensor, an array or a number, not {type(data).__name__}")
-        if array.dtype == dtypes.float64 and dtype is None:
+        if array.dtype == dtypes.float64 and dtype is None and not any(np.issubdtype(x, np.float64) for x in found):
             array = array.astype(dtypes.float32)
     if array.ndim > MAX_DIMS:
         raise ShapeError(f"a tensor may have {MAX_DIMS} dims, not {array.ndim}; merge some with reshape")
     return array
+
+
+def is_masked(array: Any) -> bool:
+    """Whether this is a masked array that hides some of its elements."""
+    return type(array) is not np.ndarray and isinstance(array, np.ndarray) and bool(np.ma.is_masked(array))
+
+
+def _real_array(data: Any) -> np.ndarray:
+    """A plain array of `data`, unless that would drop a mask or imaginary parts."""
+    array = np.asanyarray(data)
+    if is_masked(array):
+        raise DTypeError("a tensor has no mask; pass array.filled(value), and the mask as a tensor of its own")
+    if array.dtype.kind == "c":
+        raise DTypeError(f"complex numbers ({array.dtype}) are not supported; pass .real and .imag separately")
+    return np.asarray(array)
+
+
+def _parts_with_dtypes(data: Any, depth: int = 0) -> Iterator[Any]:
+    """What nested sequences hold other than Python's real numbers."""
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes | memoryview | ArrayType):
+        if depth > MAX_DIMS:
+            raise ValueError(f"it is nested deeper than the {MAX_DIMS} dims that a tensor may have")
+        if not {float, int, bool}.issuperset(map(type, data)):
+            for item in data:
+                yield from _parts_with_dtypes(item, depth + 1)
+    elif isinstance(data, np.generic) or not isinstance(data, int | float):
+        yield data
 
 
 def holding(type: TensorType, block: np.ndarray, digest: int) -> Value:
@@ -46,7 +76,7 @@ def holding(type: TensorType, block: np.ndarray, digest: int) -> Value:
 
 def from_whole(array: np.ndarray, layout: Layout | None = None, dtype: Any = None, check: bool = True) -> Value:
     """The value of an array that every rank has. Only this rank's block is copied."""
-    engine = now.engine
+    engine, array = now.engine, _real_array(array)
     layout = layout or replicated(engine.grid, array.ndim)
     type = TensorType(array.shape, dtypes.as_dtype(array.dtype if dtype is None else dtype), layout)
     digest = array_digest(array) if check and engine.grid.size > 1 and not engine.root.records else 0

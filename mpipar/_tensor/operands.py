@@ -12,7 +12,7 @@ from mpipar._base.limits import MAX_DIMS
 from mpipar._graph.elementwise import cast
 from mpipar._graph.primitive import constant
 from mpipar._graph.value import Value
-from mpipar._tensor.host import as_array, from_whole
+from mpipar._tensor.host import as_array, from_whole, is_masked
 from mpipar._tensor.operator import OPERATORS
 from mpipar._tensor.tensor import Tensor, read, wrap
 
@@ -22,8 +22,10 @@ Axis = int | Iterable[int] | None
 
 
 def is_scalar(x: Operand) -> bool:
-    """Whether `x` is a Python or NumPy number."""
-    return isinstance(x, int | float | np.generic) or (isinstance(x, np.ndarray) and not x.ndim)
+    """Whether `x` is a real Python or NumPy number."""
+    if isinstance(x, int | float):
+        return True
+    return isinstance(x, np.generic | np.ndarray) and not x.ndim and x.dtype.kind != "c" and not is_masked(x)
 
 
 def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
@@ -53,16 +55,56 @@ def converted(value: Value, dtype: np.dtype | None) -> Value:
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
     """The operands in their common dtype, which is a float if `floating`. Scalars never widen a float tensor."""
-    values = [read(x) if isinstance(x, Tensor) else None if is_scalar(x) else as_value(x) for x in operands]
-    first = values[0]
-    suits = first is not None and (not floating or first.type.dtype in dtypes.FLOATS) and first.type
-    if suits and all([v is not None and v.type.dtype is suits.dtype for v in values]):
-        return values  # type: ignore[return-value]
-    present = {value.dtype for value in values if value is not None}
+    items, dtype = _common_dtype(operands, floating)
+    return _all_converted(items, dtype)
+
+
+def for_arithmetic(*operands: Operand, floating: bool = False) -> tuple[list[Value], np.dtype]:
+    """Like `promoted`, but in float32 where half precision would round an operand; and the dtype of the result."""
+    items, dtype = _common_dtype(operands, floating)
+    return _unrounded(items, dtype), dtype
+
+
+def for_comparison(*operands: Operand) -> list[Value]:
+    """The operands in a dtype that rounds no integer tensor, and no scalar to half precision.
+
+    No dtype holds both uint64 and a signed integer, so those keep their own.
+    """
+    items, dtype = _common_dtype(operands)
+    has_floats = (isinstance(x, float) or getattr(x, "dtype", None) in dtypes.FLOATS for x in items)
+    if dtype in dtypes.FLOATS and not any(has_floats):
+        return [x if isinstance(x, Value) else as_value(x) for x in items]
+    if dtype in dtypes.FLOATS and any(isinstance(x, Value) and x.dtype in dtypes.INTEGERS for x in items):
+        dtype = dtypes.float64
+    return _unrounded(items, dtype)
+
+
+def _common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[list[Any], np.dtype]:
+    """The operands as Values, but scalars as they are, and the dtype to which they promote."""
+    items = [read(x) if isinstance(x, Tensor) else x if is_scalar(x) else as_value(x) for x in operands]
+    present = {x.type.dtype for x in items if isinstance(x, Value)}
     if present.isdisjoint(dtypes.FLOATS):
-        present |= {_scalar_dtype(x, present) for x, value in zip(operands, values) if value is None}
-    dtype = dtypes.promote([*present, dtypes.float32] if floating and present.isdisjoint(dtypes.FLOATS) else present)
-    return [constant(x, dtype) if value is None else converted(value, dtype) for x, value in zip(operands, values)]
+        present |= {_scalar_dtype(x, present) for x in items if not isinstance(x, Value)}
+    if floating and present.isdisjoint(dtypes.FLOATS):
+        return items, dtypes.float32
+    return items, present.pop() if len(present) == 1 else dtypes.promote(present)
+
+
+def _all_converted(items: Iterable[Any], dtype: np.dtype) -> list[Value]:
+    """Values and scalars as Values of `dtype`."""
+    return [converted(x, dtype) if isinstance(x, Value) else constant(x, dtype) for x in items]
+
+
+def _unrounded(items: list[Any], dtype: np.dtype) -> list[Value]:
+    rounds = dtype in dtypes.HALVES and not all(_is_exact_in(dtype, x) for x in items)
+    return _all_converted(items, dtypes.float32 if rounds else dtype)
+
+
+def _is_exact_in(half: np.dtype, item: Any) -> bool:
+    if isinstance(item, Value):
+        return item.dtype in (half, dtypes.bool_)
+    with np.errstate(over="ignore"):
+        return float(np.array(float(item), half)) == float(item)
 
 
 def widened(x: Operand) -> tuple[Tensor, np.dtype]:
@@ -73,9 +115,8 @@ def widened(x: Operand) -> tuple[Tensor, np.dtype]:
 
 def all_widened(*operands: Operand, floating: bool = True) -> tuple[list[Tensor], np.dtype]:
     """The operands in the dtype that they are computed in together, and the dtype of their result."""
-    values = promoted(*operands, floating=floating)
-    dtype = values[0].dtype
-    return [wrap(converted(value, dtypes.computing(dtype))) for value in values], dtype
+    items, dtype = _common_dtype(operands, floating)
+    return list(map(wrap, _all_converted(items, dtypes.computing(dtype)))), dtype
 
 
 def _scalar_dtype(number: Any, others: set[np.dtype]) -> np.dtype:

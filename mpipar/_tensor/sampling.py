@@ -62,9 +62,9 @@ def uniform(
     mesh: ProcessMesh | None = None,
     placements: Placements | None = None,
 ) -> Tensor:
-    """Draws from `low` up to `high`."""
+    """Draws from `low` up to but not including `high`."""
     type = _type(shape, dtype, dtypes.FLOATS, mesh, placements)
-    return wrap(draws.stretched(draws.uniform(draws.next_key(), type), high - low, low, type))
+    return wrap(draws.between(draws.next_key(), low, high, type))
 
 
 def integers(

@@ -13,9 +13,10 @@ from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._graph import contraction
 from mpipar._graph.contraction import Labels
 from mpipar._graph.indexing import gather
-from mpipar._tensor.operands import Operand, as_axes, promoted
+from mpipar._tensor.operands import Operand, as_axes, as_tensor, for_arithmetic, is_scalar
 from mpipar._tensor.operator import operator
 from mpipar._tensor.ops.assembly import positions
+from mpipar._tensor.ops.pointwise import multiply
 from mpipar._tensor.ops.shapes import ravel, reshaped
 from mpipar._tensor.tensor import Tensor, read, wrap
 
@@ -38,19 +39,21 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
     texts = inputs.split(",")
     if len(texts) != len(operands):
         raise ArgumentError(f"the subscripts {subscripts!r} are for {len(texts)} operands, not {len(operands)}")
-    tensors = [wrap(value) for value in promoted(*operands)]
+    values, dtype = for_arithmetic(*operands)
+    tensors = map(wrap, values)
     terms = [_Term(x, _operand_labels(text, x)) for text, x in zip(texts, tensors)]
     uses = Counter(label for term in terms for label in term.labels)
     broadcast = tuple(sorted(label for label in uses if label < 0))
     if not arrow:
-        return _contracted(terms, broadcast + tuple(sorted(label for label in uses if label > 0 and uses[label] == 1)))
+        lone = sorted(label for label in uses if label > 0 and uses[label] == 1)
+        return _contracted(terms, (*broadcast, *lone)).astype(dtype)
     before, ellipsis, after = _parsed(output)
     out = before + broadcast + after
     if len(set(out)) < len(out) or not set(out) <= set(uses) or (broadcast and not ellipsis):
         raise ArgumentError(
             f"the result in {subscripts!r} may name each of the operands' labels once, and needs '...' if they have it"
         )
-    return _contracted(terms, out)
+    return _contracted(terms, out).astype(dtype)
 
 
 def _parsed(text: str) -> tuple[Labels, bool, Labels]:
@@ -153,7 +156,8 @@ def _product(a: _Term, b: _Term, wanted: Labels) -> _Term:
 @operator
 def tensordot(x: Operand, y: Operand, axes: Any = 2) -> Tensor:
     """Products summed over the last `axes` dims of `x` and the first of `y`, or over a pair of lists of dims."""
-    x, y = map(wrap, promoted(x, y))
+    values, dtype = for_arithmetic(x, y)
+    x, y = map(wrap, values)
     if isinstance(axes, Integral) and int(axes) >= 0:
         axes = range(-int(axes), 0), range(int(axes))
     if not isinstance(axes, Sequence) or len(axes) != 2:
@@ -163,13 +167,16 @@ def tensordot(x: Operand, y: Operand, axes: Any = 2) -> Tensor:
         raise ShapeError(f"dims {mine} of {x.shape} and dims {theirs} of {y.shape} need equal sizes to be summed over")
     left = tuple(range(x.ndim))
     right = tuple(mine[theirs.index(dim)] if dim in theirs else x.ndim + dim for dim in range(y.ndim))
-    return _product(_Term(x, left), _Term(y, right), tuple(label for label in left + right if label not in mine)).tensor
+    out = tuple(label for label in left + right if label not in mine)
+    return _product(_Term(x, left), _Term(y, right), out).tensor.astype(dtype)
 
 
 @operator
 def dot(x: Operand, y: Operand) -> Tensor:
     """Products summed over the last dim of `x` and the last but one of `y`, or its only one. Scalars multiply."""
-    x, y = map(wrap, promoted(x, y))
+    if is_scalar(x) or is_scalar(y):
+        return multiply(x, y)
+    x, y = as_tensor(x), as_tensor(y)
     return tensordot(x, y, (-1, max(y.ndim - 2, 0))) if x.ndim and y.ndim else x * y
 
 

@@ -3,11 +3,11 @@
 import math
 
 from mpipar._base import dtypes
-from mpipar._tensor.operands import Operand, all_widened, as_tensor
+from mpipar._tensor.operands import Operand, as_tensor, for_comparison
 from mpipar._tensor.operator import operator
 from mpipar._tensor.ops import reductions
-from mpipar._tensor.ops.pointwise import absolute, astype, equal
-from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.ops.pointwise import absolute, astype, equal, where
+from mpipar._tensor.tensor import Tensor, wrap
 
 
 @operator
@@ -56,7 +56,12 @@ def logical_not(x: Operand) -> Tensor:
 @operator
 def isclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `abs(x - y) <= atol + rtol * abs(y)`. An infinity is close only to itself."""
-    (x, y), _ = all_widened(x, y)
+    x, y = map(wrap, for_comparison(x, y))
+    if x.dtype not in dtypes.FLOATS:
+        # float64 rounds integers above 2**53, while their difference in int64 is exact unless it is huge.
+        exact = absolute(x.astype(dtypes.int64) - y.astype(dtypes.int64))
+        x, y = x.astype(dtypes.float64), y.astype(dtypes.float64)
+        return where(absolute(x - y) < 2.0**62, exact, absolute(x - y)) <= atol + rtol * absolute(y)
     near = ((absolute(x - y) <= atol + rtol * absolute(y)) & isfinite(y)) | (x == y)
     return near | (isnan(x) & isnan(y)) if equal_nan else near
 

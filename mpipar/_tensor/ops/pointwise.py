@@ -11,35 +11,57 @@ from mpipar._base.errors import DTypeError
 from mpipar._graph import elementwise as e
 from mpipar._graph.logarithm import logarithm
 from mpipar._graph.primitive import Primitive, apply, move
-from mpipar._tensor.operands import Operand, as_integer, as_tensor, as_value, converted, is_scalar, promoted, widened
+from mpipar._graph.value import Value
+from mpipar._tensor.operands import (
+    Operand,
+    all_widened,
+    as_integer,
+    as_tensor,
+    as_value,
+    converted,
+    for_arithmetic,
+    for_comparison,
+    is_scalar,
+    promoted,
+    widened,
+)
 from mpipar._tensor.operator import Operator, operator
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 _NUMBERS = SUPPORTED - {dtypes.bool_}
 _BITS = SUPPORTED - FLOATS
 _COMPARISONS = e.equal, e.less, e.less_equal
+_LARGEST_PENDING_FACTOR = 2**24
+"""Loss scales stay within this, so a training step reduces no sum early."""
 DTypes = frozenset[np.dtype]
 
 
 def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
     """If only floats are `allowed`, other operands become float32."""
-    values = promoted(*operands, floating=allowed is FLOATS)
-    if primitive in _COMPARISONS and values[0].dtype in FLOATS and any(map(_has_integers, operands)):
-        values = [as_value(x, dtypes.float64) for x in operands]  # a narrower float would round them
-    if any(value.type.layout.pending for value in values) and any(map(_is_extreme, operands)):
+    if primitive in _COMPARISONS:
+        return wrap(_compare(primitive, *for_comparison(*operands)))
+    values, dtype = for_arithmetic(*operands, floating=allowed is FLOATS)
+    if dtype not in allowed:
+        raise DTypeError(f"{primitive.name} does not take {dtype}; convert the operands with .astype")
+    if any(value.type.layout.pending for value in values) and any(_may_overflow(primitive, x) for x in values):
         values = [move(x, x.type.layout.settled, f"operand of {primitive.name}") for x in values]
-    if values[0].type.dtype not in allowed:
-        raise DTypeError(f"{primitive.name} does not take {values[0].dtype}; convert the operands with .astype")
-    return wrap(apply(primitive, values))
+    return wrap(converted(apply(primitive, values), dtype))
 
 
-def _has_integers(x: Operand) -> bool:
-    return isinstance(x, Tensor | np.ndarray) and not is_scalar(x) and x.dtype in dtypes.INTEGERS
+def _may_overflow(primitive: Primitive, factor: Value) -> bool:
+    """Whether `factor` is a constant that could make the addends of a pending sum overflow where their sum does not."""
+    if not factor.is_constant or factor.data is None or factor.dtype not in FLOATS:
+        return False
+    size, limit = abs(float(factor.data)), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
+    return not (size * limit >= 1 if primitive is e.divide else size <= limit)
 
 
-def _is_extreme(x: Operand) -> bool:
-    """Times infinity, or over zero, the addends of a pending sum would give NaN where their sum does not."""
-    return is_scalar(x) and (x == 0 or not np.isfinite(float(x)))
+def _compare(primitive: Primitive, x: Value, y: Value) -> Value:
+    if x.dtype == y.dtype:
+        return primitive(x, y)
+    signed = x if x.dtype.kind == "i" else y  # and the other is uint64
+    as_unsigned = primitive(converted(x, dtypes.uint64), converted(y, dtypes.uint64))
+    return e.where(e.less(signed, 0), signed is x and primitive is not e.equal, as_unsigned)
 
 
 def _declare(function: Callable[..., Tensor], name: str, doc: str) -> Operator[..., Tensor]:
@@ -88,7 +110,16 @@ tanh = _unary(e.tanh, "The hyperbolic tangent.")
 sigmoid = _unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
 sin = _unary(e.sin, "The sine.")
 cos = _unary(e.cos, "The cosine.")
-erf = _unary(e.erf, "The error function.")
+
+
+# These vectorise, and pow does not.
+_SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
+    -1: lambda x: e.divide(1, x),
+    0.5: e.sqrt,
+    1: lambda x: x,
+    2: lambda x: e.multiply(x, x),
+    3: lambda x: e.multiply(x, e.multiply(x, x)),
+}
 
 
 @operator
@@ -100,17 +131,13 @@ def astype(x: Operand, dtype: Any) -> Tensor:
 @operator
 def power(x: Operand, y: Operand) -> Tensor:
     """`x ** y`."""
-    base, exponent = promoted(x, y)
-    if base.dtype in FLOATS and is_scalar(y) and y in (1, 2, 3, 0.5, -1):  # these vectorise, and pow does not
-        if y in (0.5, -1):
-            return wrap(e.sqrt(base) if y == 0.5 else e.divide(1, base))
-        if y == 3:
-            wide, dtype = widened(wrap(base))
-            return (wide * (wide * wide)).astype(dtype)
-        return wrap(base if y == 1 else e.multiply(base, base))
-    if base.dtype not in FLOATS and (base.dtype == dtypes.bool_ or (is_scalar(y) and y < 0)):
-        raise DTypeError(f"{base.dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
-    return wrap(e.power(base, exponent))
+    wide, dtype = all_widened(x, y, floating=False)
+    base, exponent = map(read, wide)
+    if dtype not in FLOATS and (dtype == dtypes.bool_ or (is_scalar(y) and y < 0)):
+        raise DTypeError(f"{dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
+    if dtype in FLOATS and is_scalar(y) and float(y) in _SIMPLE_POWERS:
+        return wrap(converted(_SIMPLE_POWERS[float(y)](base), dtype))
+    return wrap(converted(e.power(base, exponent), dtype))
 
 
 @operator
@@ -135,15 +162,24 @@ def tan(x: Operand) -> Tensor:
 
 
 @operator
+def erf(x: Operand) -> Tensor:
+    """The error function."""
+    x, dtype = widened(x)
+    return wrap(e.erf(read(x))).astype(dtype)
+
+
+@operator
 def log2(x: Operand) -> Tensor:
     """The logarithm to base 2."""
-    return wrap(logarithm(*promoted(x, floating=True), base=2))
+    x, dtype = widened(x)
+    return wrap(logarithm(read(x), base=2)).astype(dtype)
 
 
 @operator
 def log10(x: Operand) -> Tensor:
     """The logarithm to base 10."""
-    return wrap(logarithm(*promoted(x, floating=True), base=10))
+    x, dtype = widened(x)
+    return wrap(logarithm(read(x), base=10)).astype(dtype)
 
 
 @operator

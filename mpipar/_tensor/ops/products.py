@@ -4,7 +4,7 @@ from mpipar._base.errors import ShapeError
 from mpipar._graph.contraction import dot
 from mpipar._graph.movement import reshape
 from mpipar._graph.value import Value
-from mpipar._tensor.operands import Operand, promoted
+from mpipar._tensor.operands import Operand, converted, for_arithmetic
 from mpipar._tensor.operator import operator
 from mpipar._tensor.tensor import Tensor, wrap
 
@@ -14,7 +14,7 @@ _ROWS, _INNER, _COLUMNS = 100, 101, 102
 @operator
 def matmul(x: Operand, y: Operand) -> Tensor:
     """`x @ y`, with NumPy's rules for vectors and batches. A cut contraction leaves a pending sum."""
-    a, b = promoted(x, y)
+    (a, b), dtype = for_arithmetic(x, y)
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2 if b.type.ndim > 1 else 0]:
         raise ShapeError(
             f"cannot multiply {a.type} by {b.type}: the columns of the first must be the rows of the second"
@@ -35,4 +35,4 @@ def matmul(x: Operand, y: Operand) -> Tensor:
 
     rows, columns = (_ROWS,) * (a.type.ndim > 1), (_COLUMNS,) * (b.type.ndim > 1)
     (a, left), (b, right) = labelled(a, sizes[0], (*rows, _INNER)), labelled(b, sizes[1], (_INNER, *columns))
-    return wrap(dot(a, b, left=left, right=right, out=(*batch, *rows, *columns)))
+    return wrap(converted(dot(a, b, left=left, right=right, out=(*batch, *rows, *columns)), dtype))

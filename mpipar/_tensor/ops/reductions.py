@@ -15,7 +15,7 @@ from mpipar._graph.value import Value
 from mpipar._tensor.creation import indices
 from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_tensor, as_value, converted, widened
 from mpipar._tensor.operator import operator
-from mpipar._tensor.ops.pointwise import absolute, exp, log, sqrt, where
+from mpipar._tensor.ops.pointwise import absolute, astype, exp, log, sqrt, where
 from mpipar._tensor.ops.shapes import along_or_flat, concatenate, reshaped, sliced, whole_along
 from mpipar._tensor.tensor import Tensor, wrap
 
@@ -77,19 +77,33 @@ def prod(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = Fals
     return (x if keepdims else x.squeeze(axes)).astype(result)
 
 
+def _sum_over(divisor: float, x: Tensor, axis: Axis, dtype: np.dtype, keepdims: bool) -> Tensor:
+    """`sum(x) / divisor` in `dtype`. As in NumPy, an integer dtype sums in itself and truncates the quotient."""
+    if dtype in dtypes.FLOATS:
+        return (sum(x, axis, keepdims=keepdims) / divisor).astype(dtype)
+    return (sum(x, axis, dtype, keepdims).astype(dtypes.float64) / divisor).astype(dtype)
+
+
+def _averaging(x: Operand, dtype: Any) -> tuple[Tensor, np.dtype]:
+    """`x` in the dtype in which its mean or variance is computed, and the dtype of that result."""
+    if dtype is not None and dtypes.as_dtype(dtype) not in dtypes.FLOATS:
+        return as_tensor(x), dtypes.as_dtype(dtype)
+    return widened(x if dtype is None else astype(x, dtype))
+
+
 @operator
 def mean(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The mean, over the global tensor however it is cut."""
-    x, result = widened(x if dtype is None else as_tensor(x).astype(dtype))
-    return (sum(x, axis, keepdims=keepdims) / count(x, axis)).astype(result)
+    x, result = _averaging(x, dtype)
+    return _sum_over(count(x, axis), x, axis, result, keepdims)
 
 
 @operator
 def var(x: Operand, axis: Axis = None, dtype: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance: squared distances from the mean, summed and divided by their number less `ddof`."""
-    x, result = widened(x if dtype is None else as_tensor(x).astype(dtype))
-    centred, freedom = x - mean(x, axis, keepdims=True), count(x, axis) - ddof
-    return (sum(centred * centred, axis, keepdims=keepdims) / (freedom if freedom > 0 else 0)).astype(result)
+    x, result = _averaging(x, dtype)
+    centred, freedom = x - mean(x, axis, dtypes.computing(result), keepdims=True), count(x, axis) - ddof
+    return _sum_over(freedom if freedom > 0 else 0, centred * centred, axis, result, keepdims)
 
 
 def root(squares: Tensor) -> Tensor:
@@ -101,8 +115,9 @@ def root(squares: Tensor) -> Tensor:
 @operator
 def std(x: Operand, axis: Axis = None, dtype: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
-    x, result = widened(x if dtype is None else as_tensor(x).astype(dtype))
-    return root(var(x, axis, ddof=ddof, keepdims=keepdims)).astype(result)
+    x, result = _averaging(x, dtype)
+    variance = var(x, axis, dtypes.computing(result), ddof, keepdims)
+    return root(variance if result in dtypes.FLOATS else variance.astype(dtypes.float64)).astype(result)
 
 
 @operator

@@ -216,10 +216,11 @@ class At:
     def add(self, value: Operand) -> Tensor:
         """With `value` added to the selected places, as many times as the key names each."""
         x = as_tensor(self._x)
+        wide = dtypes.computing(x.dtype)
         if (mask := self._plain_mask(value)) is not None:
-            return where(mask, x + wrap(as_value(value, x.dtype)), x)
+            return where(mask, (x + wrap(as_value(value, wide))).astype(x.dtype), x)
         selection = _Selection(x, self._key)
-        return (x + selection.spread(_fitted(value, x.dtype, selection.shape))).astype(x.dtype)
+        return (x + selection.spread(_fitted(value, wide, selection.shape))).astype(x.dtype)
 
     def _plain_mask(self, value: Operand) -> Tensor | None:
         """The key, ready to broadcast, if it is one mask and `value` one number. That needs no data and no gather."""
