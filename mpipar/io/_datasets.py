@@ -61,7 +61,7 @@ def _as_arrays(item: Any) -> Any:
         return type(item)(*fields) if hasattr(item, "_fields") else tuple(fields)
     if isinstance(item, Tensor):
         raise DTypeError("the items of a dataset are read by some ranks only, so they must be arrays, not Tensors")
-    return as_array(np.asarray(item) if hasattr(item, "__array__") else item)
+    return as_array(item)
 
 
 def describe(fields: list[np.ndarray]) -> str:
