@@ -193,6 +193,57 @@ def test_training_in_graph_mode():
     close(dense.weight.asnumpy(), weight)
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize("mode", [ms.PYNATIVE_MODE, ms.GRAPH_MODE])
+def test_adam_adds_eps_before_the_bias_correction(mode):
+    context.set_context(mode=mode)
+    net = mp.parallelize(Calls(lambda x, w: x * w * w, w=W), mp.make_mesh(x=-1), {"w": [mp.Shard(1)]})
+    step = nn.TrainOneStepCell(net, nn.Adam(net.trainable_params(), 0.1, 0.8, 0.9, eps=0.5, weight_decay=0.3))
+    w, first, second = W, 0, 0
+    for count in 1, 2, 3:
+        step(Tensor(X[0]))
+        gradient = 2 * X[0] * w + 0.3 * w
+        first, second = 0.8 * first + 0.2 * gradient, 0.9 * second + 0.1 * gradient**2
+        w = w - 0.1 * np.sqrt(1 - 0.9**count) / (1 - 0.8**count) * first / (np.sqrt(second) + 0.5)
+    close(net.w, w)
+
+
+@pytest.mark.parametrize("make", [nn.SGD, lambda params, rate, **more: nn.Momentum(params, rate, 0.9, **more)])
+def test_names_decide_what_decays_unless_there_are_groups(make):
+    class Net(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.gamma, self.w = ms.Parameter(Tensor([1.0])), ms.Parameter(Tensor([1.0]))
+            self.beta_net = nn.Dense(1, 1, "ones", has_bias=False)
+
+    def after_a_step(group):
+        params = Net().trainable_params()
+        assert [p.name for p in params] == ["gamma", "w", "beta_net.weight"]
+        make(group(params), 0.5, weight_decay=0.5)([ops.zeros_like(p) for p in params])
+        return [p.item() for p in params]
+
+    assert after_a_step(list) == [1, 0.75, 1]
+    assert after_a_step(lambda p: [{"params": p[:2]}, {"params": p[2:], "lr": 0.25, "weight_decay": 2}]) == [
+        0.75,
+        0.75,
+        0.5,
+    ]
+    with pytest.raises(NotCoveredError, match="'grad_centralization' in a group"):
+        after_a_step(lambda p: [{"params": p, "grad_centralization": True}])
+
+
+def test_meanings_that_are_not_numpys():
+    x, whole = Tensor(W), Tensor([[-7, 2], [7, 2]])
+    for name in "sum", "prod", "max", "min", "var", "std", "all", "any":
+        close(getattr(x, name)(()), getattr(W, name)())
+    close(ops.squeeze(x[None], ()), W)
+    close(ops.GatherD()(x, 1, Tensor([[5, 0]])), W[:1, [5, 0]])
+    assert whole.mean(1).tolist() == ops.ReduceMean()(whole, 1).tolist() == [-2, 4]
+    assert ops.RealDiv()(whole, -2).tolist() == [[3, -1], [-3, -1]]
+    assert ops.RealDiv()(whole, 2.0).tolist() == [[-3.5, 1], [3.5, 1]]
+    assert ms.grad(ops.ReLU6())(Tensor([0.0, 3, 6, 7])).tolist() == [0, 1, 1, 0]
+
+
 def test_compiling_a_training_step_for_another_world_changes_nothing():
     context.set_context(mode=ms.GRAPH_MODE)
     net = Calls(lambda x, w: x * w, w=W)

@@ -10,6 +10,7 @@ from mpipar.compat.paddle import distributed as dist
 from mpipar.compat.paddle.nn import functional as F
 
 X = distinct(4, 1, 6)
+CUBE = X.reshape(4, 2, 3)
 
 
 def line():
@@ -32,6 +33,26 @@ def line():
         (lambda x: x.flatten(1), X[:, 0]),
         (lambda x: paddle.concat([x, 2 * x], axis=1)[1:], np.concatenate([X, 2 * X], 1)[1:]),
         (lambda x: paddle.gather(x, paddle.to_tensor([3, 0])), X[[3, 0]]),
+        (lambda x: paddle.gather(x, paddle.to_tensor([[3], [0]]), None), X[[3, 0]]),
+        (lambda x: x[:, 0, :4].dot(x[:, 0, 2:]), (X[:, 0, :4] * X[:, 0, 2:]).sum(1)),
+        (lambda x: paddle.dot(x[0, 0], x[1, 0]), X[0, 0] @ X[1, 0]),
+        (lambda x: x.repeat(2, 1, 3), np.tile(X, (2, 1, 3))),
+        (lambda x: x.squeeze([]), X[:, 0]),
+        (lambda x: x.sum(()) + x.prod([]) + x.std([]), X.sum() + X.prod() + X.std(ddof=1)),
+        (lambda x: x.reshape([4, 2, 3])[1, :, [2, 0, 1]], CUBE[1][:, [2, 0, 1]]),
+        (lambda x: x.reshape([4, 2, 3])[-1, ..., x[0, 0, :3] > 0], CUBE[-1][:, X[0, 0, :3] > 0]),
+        (lambda x: x[x > 0], X[X > 0]),
+        (lambda x: paddle.to_tensor([[-7, 2], [7, 2]]).mean(1), np.array([-2, 4])),
+        (lambda x: paddle.to_tensor([3]).scale(2.5, 1.5), np.array([7])),
+        (lambda x: ~paddle.full([2], True), np.zeros(2, bool)),
+        (
+            lambda x: F.layer_norm(x, [1, 6], x[0, 0], epsilon=0),
+            (X - X.mean(2)[..., None]) / X.std(2)[..., None] * X[0],
+        ),
+        (
+            lambda x: F.cross_entropy(x[:, 0], paddle.to_tensor([1, 5, 2, 5]), paddle.arange(6, dtype="float64"), 5),
+            np.average(np.log(np.exp(X[[0, 2], 0]).sum(1)) - X[[0, 2], 0, [1, 2]], weights=[1, 2]),
+        ),
         (lambda x: paddle.nn.Softmax(0)(x), np.exp(X) / np.exp(X).sum(0)),
         (
             lambda x: F.cross_entropy(x[:, 0], paddle.ones([4, 1], "int64"), reduction="none"),
@@ -97,6 +118,69 @@ def test_training_a_sharded_layer():
     close(net[0].weight, weight)
 
 
+CLEARING = {
+    "optimizer": lambda layer, optimizer, *to_zero: optimizer.clear_grad(*to_zero),
+    "layer": lambda layer, optimizer, *to_zero: layer.clear_gradients(*to_zero),
+    "tensor": lambda layer, optimizer, *to_zero: layer.weight.clear_gradient(*to_zero),
+}
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("clear", CLEARING.values(), ids=CLEARING)
+def test_momentum_goes_on_after_a_gradient_is_cleared_to_zeros(clear, compiled):
+    def step(to_zero):
+        optimizer.step()
+        clear(layer, optimizer, *to_zero)
+
+    for to_zero, expected in ((), 0.81), ((False,), 0.9):
+        layer = paddle.nn.Linear(5, 2)
+        layer.weight = dist.shard_tensor(layer.weight, line(), [dist.Shard(0)])
+        layer.weight.set_value(paddle.ones([5, 2]))
+        optimizer, run = paddle.optimizer.Momentum(0.1, 0.9, layer.parameters()), mp.jit(step) if compiled else step
+        layer.weight.sum().backward()
+        with mp.forbid_collectives():
+            run(to_zero)
+            run(to_zero)
+        close(layer.weight, np.full((5, 2), expected))
+        assert layer.bias.grad is None
+        assert layer.weight.grad is None if to_zero else layer.weight.grad.tolist() == [[0, 0]] * 5
+
+
+def test_a_parameter_that_is_frozen_later_stops_moving():
+    w = paddle.to_tensor([1.0], stop_gradient=False)
+    optimizer = paddle.optimizer.Momentum(0.1, 0.9, [w])
+    w.backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    w.stop_gradient = True
+    optimizer.step()
+    close(w, [0.9])
+
+
+def test_a_group_multiplies_the_rate_and_has_its_own_settings():
+    a, b = (paddle.to_tensor([1.0], stop_gradient=False) for _ in range(2))
+    groups = [{"params": [a], "learning_rate": 0.5, "epsilon": 1.0, "weight_decay": 2.0}, {"params": [b]}]
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=groups, weight_decay=0.0)
+    (a + b).backward()
+    optimizer.step()
+    close(paddle.concat([a, b]), [1 - 0.05 * 2 - 0.05 / 2, 0.9])
+
+
+def test_gradients_at_the_edges():
+    x = paddle.to_tensor([[0.0, -1.0]], stop_gradient=False)
+    ignored = F.cross_entropy(x, paddle.to_tensor([-100]))
+    (ignored + F.leaky_relu(x, 0.25).sum()).backward()
+    assert ignored.item() == 0 and x.grad.tolist() == [[1, 0.25]]
+
+
+def test_what_numpy_would_take_for_something_else_is_an_error():
+    with pytest.raises(mp.ShapeError, match="one shape"):
+        paddle.ones([2, 3]).dot(paddle.ones([3, 2]))
+    with pytest.raises(mp.IndexingError):
+        F.embedding(paddle.to_tensor([-1]), paddle.ones([3, 2]))
+
+
 @pytest.mark.parametrize(
     ("use", "name"),
     [
@@ -105,6 +189,8 @@ def test_training_a_sharded_layer():
         (lambda: F.ctc_loss, "paddle.nn.functional.ctc_loss"),
         (lambda: paddle.ones([2]).cholesky, "paddle.Tensor.cholesky"),
         (lambda: paddle.nn.Linear(2, 2, weight_attr="w"), "attr='w'"),
+        (lambda: paddle.optimizer.SGD(0.1, [{"params": [], "grad_clip": 1}]), "'grad_clip' in a group"),
+        (lambda: paddle.optimizer.Adam(parameters=[{"params": [], "weight_decay": 0.1}]), "weight_decay=0.1"),
     ],
 )
 def test_what_is_not_covered_is_named(use, name):

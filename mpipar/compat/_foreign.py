@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, wraps
 from typing import Any, NoReturn
 
@@ -33,6 +33,15 @@ def require(option: str, value: Any, *covered: Any) -> None:
     """Refuse the values of an option that would otherwise be ignored."""
     if value not in covered:
         refuse(f"{option}={value!r}, only {' or '.join(map(repr, covered))}")
+
+
+def parameter_groups(parameters: Iterable[Any], *covered: str) -> list[dict[str, Any]]:
+    """An optimizer's parameters as dicts with a list `params`. Settings other than the `covered` ones are refused."""
+    given: list[Any] = [parameters] if isinstance(parameters, mp.Tensor) else list(parameters)
+    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+    for key in {key for group in groups for key in group} - {"params", *covered}:
+        refuse(f"{key!r} in a group of parameters")
+    return [g | {"params": [g["params"]] if isinstance(g["params"], mp.Tensor) else list(g["params"])} for g in groups]
 
 
 @cache

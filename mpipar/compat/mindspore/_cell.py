@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import mpipar as mp
 from mpipar.compat._foreign import refuse, retyped
 from mpipar.compat.mindspore._graphs import Graph
-from mpipar.compat.mindspore._tensor import Tensor
+from mpipar.compat.mindspore._tensor import UNNAMED, Parameter, Tensor
 
 SomeCell = TypeVar("SomeCell", bound="Cell")
 
@@ -16,9 +16,21 @@ class Cell(mp.nn.Module):
     """A Module that defines `construct`. It starts in eval mode, and is compiled in graph mode."""
 
     _training = False
+    _auto_prefix = True
 
     def __init__(self, auto_prefix: bool = True) -> None:
         super().__init__()
+        self._auto_prefix = auto_prefix
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Name Parameters after their attributes. The optimizers decide by name which ones decay."""
+        super().__setattr__(name, value)
+        if isinstance(value, Parameter) and value.name == UNNAMED:
+            value.name = name
+        elif isinstance(value, Cell) and self._auto_prefix:
+            for path, parameter in value.named_parameters():
+                if isinstance(parameter, Parameter):
+                    parameter.name = f"{name}.{path}"
 
     def __init_subclass__(cls) -> None:
         if "forward" in vars(cls):
@@ -120,7 +132,7 @@ class MicroBatchInterleaved(Cell):
     """`network` on interleaved pieces of its inputs, with the results summed."""
 
     def __init__(self, network: Cell, interleave_num: int = 2) -> None:
-        super().__init__()
+        super().__init__(auto_prefix=False)
         self.network, self.interleave_num = network, interleave_num
 
     def construct(self, *inputs: Any) -> Any:

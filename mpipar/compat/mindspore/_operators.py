@@ -6,8 +6,8 @@ from functools import reduce
 from typing import Any
 
 import mpipar as mp
+from mpipar.compat._arithmetic import all_if_empty, is_integer, mean, truncated_quotient
 from mpipar.compat.mindspore._primitive import Primitive, primitive, register
-from mpipar.compat.mindspore._tensor import all_if_empty
 
 
 def _same(operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +24,6 @@ _SAME: dict[str, Callable[..., Any]] = {
     "Sub": mp.subtract,
     "Mul": mp.multiply,
     "Div": mp.divide,
-    "RealDiv": mp.divide,
     "FloorDiv": mp.floor_divide,
     "FloorMod": mp.remainder,
     "Pow": mp.power,
@@ -74,7 +73,7 @@ _SAME: dict[str, Callable[..., Any]] = {
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Sum": mp.sum,
-    "Mean": mp.mean,
+    "Mean": mean,
     "Max": mp.max,
     "Min": mp.min,
     "Prod": mp.prod,
@@ -90,7 +89,7 @@ _SHORT: dict[str, Callable[..., Any]] = {
     "Depend": lambda value, earlier: value,
     "StopGradient": lambda x: x.detach(),
     "Reciprocal": lambda x: mp.divide(1, x),
-    "ReLU6": lambda x: mp.clip(x, 0, 6),
+    "ReLU6": lambda x: mp.clip(mp.relu(x), None, 6),  # slope 0 at 0, and 1 at 6
     "AddN": lambda tensors: reduce(mp.add, tensors),
     "BiasAdd": lambda x, bias: mp.add(x, mp.reshape(bias, (-1, *[1] * (x.ndim - 2)))),
     "Softmax": lambda x, *, axis=-1: mp.softmax(x, axis),
@@ -105,7 +104,6 @@ _SHORT: dict[str, Callable[..., Any]] = {
     "Split": lambda x, *, axis=0, output_num=1: tuple(mp.split(x, output_num, axis)),
     "Pad": lambda x, *, paddings: mp.pad(x, paddings),
     "Einsum": lambda tensors, *, equation: mp.einsum(equation, *tensors),
-    "GatherD": lambda x, dim, index: mp.take_along_axis(x, index, dim),
 }
 for _name, _operator in _SAME.items():
     primitive(_same(_operator), _name)
@@ -191,6 +189,20 @@ def Gather(table: Any, indices: Any, axis: int, *, batch_dims: int = 0) -> mp.Te
 
 
 primitive(Gather, "GatherV2")
+
+
+@primitive
+def GatherD(x: Any, dim: int, index: Any) -> mp.Tensor:
+    """`take_along_axis` without broadcasting: the result has the shape of `index`."""
+    sizes = enumerate(zip(index.shape, x.shape))
+    part = tuple(slice(None if axis == dim % x.ndim or size == own else size) for axis, (size, own) in sizes)
+    return mp.take_along_axis(x[part], index, dim)
+
+
+@primitive
+def RealDiv(x: Any, y: Any) -> mp.Tensor:
+    """The quotient, which for two integers is rounded towards 0."""
+    return truncated_quotient(x, y) if is_integer(x) and is_integer(y) else mp.divide(x, y)
 
 
 @primitive

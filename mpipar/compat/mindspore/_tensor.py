@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 import mpipar as mp
-from mpipar.compat._foreign import keep_class, refuse, retyped
+from mpipar.compat._arithmetic import mean, over_all_if_empty
+from mpipar.compat._foreign import keep_class, refuse, returning, retyped
+
+UNNAMED = "Parameter"
 
 
 class Tensor(mp.Tensor):
@@ -25,13 +28,15 @@ class Tensor(mp.Tensor):
 
     def mean(self, axis: Any = None, keep_dims: bool = False) -> "Tensor":
         """The mean, of all elements if `axis` is None or `()`."""
-        return retyped(Tensor, mp.mean(self, all_if_empty(axis), keepdims=keep_dims))
+        return retyped(Tensor, mean(self, axis, keep_dims))
 
     def view(self, *shape: Any) -> mp.Tensor:
         """`reshape`."""
         return self.reshape(*shape)
 
 
+for _name in ("sum", "prod", "max", "min", "var", "std", "all", "any", "squeeze"):
+    setattr(Tensor, _name, returning(Tensor, over_all_if_empty(getattr(mp, _name))))
 keep_class(Tensor, "mindspore.Tensor")
 
 
@@ -44,7 +49,7 @@ class Parameter(Tensor, mp.nn.Parameter):
     def __init__(self, default_input: Any, name: str | None = None, requires_grad: bool = True) -> None:
         value = default_input if isinstance(default_input, mp.Tensor) else mp.tensor(default_input)
         mp.nn.Parameter.__init__(self, value, requires_grad and value.dtype.kind not in "biu")
-        self.name = name or "Parameter"
+        self.name = name or UNNAMED
 
     def set_data(self, data: Any) -> "Parameter":
         """Write a new value."""
@@ -54,11 +59,6 @@ class Parameter(Tensor, mp.nn.Parameter):
 
 class ParameterTuple(tuple[Parameter, ...]):
     """The weights that a gradient is taken for."""
-
-
-def all_if_empty(axis: Any) -> Any:
-    """MindSpore's `()` is NumPy's None."""
-    return None if isinstance(axis, tuple | list) and not axis else axis
 
 
 def _within(shape: Sequence[int], bound: float) -> mp.Tensor:

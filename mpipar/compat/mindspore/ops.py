@@ -12,7 +12,7 @@ from mpipar.compat.mindspore._tensor import Tensor
 
 _SAME_NAME = (
     "abs add broadcast_to cos equal exp expand_dims floor greater less log log_softmax matmul maximum minimum ones "
-    "ones_like relu reshape rsqrt sigmoid sin softmax sqrt square squeeze stack tanh tile transpose where zeros "
+    "ones_like relu reshape rsqrt sigmoid sin softmax sqrt square stack tanh tile transpose where zeros "
     "zeros_like"
 )
 _OF_PRIMITIVE = {
@@ -43,6 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "concat": returning(Tensor, mp.concatenate),
     "gelu": returning(Tensor, lambda x, approximate="none": mp.gelu(x, approximate)),
     "mean": Tensor.mean,
+    "squeeze": Tensor.squeeze,
 }
 
 __all__ = ["GradOperation", "Primitive", "grad", "value_and_grad"]

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 import mpipar as mp
-from mpipar.compat._foreign import refuse
+from mpipar.compat._arithmetic import is_integer
+from mpipar.compat._foreign import refuse, retyped
 
 
 class ProcessMesh(mp.ProcessMesh):
@@ -68,15 +71,47 @@ class Tensor(mp.Tensor):
         """Add the gradients to the leaves' `.grad`. The cotangent is ones by default, whatever the shape."""
         super().backward(mp.ones_like(self) if grad_tensor is None else grad_tensor)
 
-    def clear_grad(self) -> None:
-        """Drop the gradient."""
-        self.grad = None
+    def clear_gradient(self, set_to_zero: bool = True) -> None:
+        """Fill the gradient with zeros, if there is one, or with `set_to_zero=False` drop it."""
+        self.grad = mp.zeros_like(self.grad) if set_to_zero and self.grad is not None else None
 
-    clear_gradient = clear_grad
+    clear_grad = clear_gradient
+
+    def __getitem__(self, key: Any) -> Any:
+        """As in NumPy, but integers are applied before arrays: `x[0, :, rows]` is `x[0][:, rows]`."""
+        entries = [_plain(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+        if not (any(map(_is_position, entries)) and any(map(_is_array, entries))):
+            return retyped(Tensor, super().__getitem__(tuple(entries)))
+        first: list[Any] = []
+        second: list[Any] = []
+        for entry in entries:
+            first += [slice(None)] * _dims_indexed_by(entry) if _is_array(entry) else [entry]
+            if not _is_position(entry):
+                second.append(entry if _is_array(entry) or entry is ... else slice(None))
+        return retyped(Tensor, super().__getitem__(tuple(first))[tuple(second)])
 
     def set_value(self, value: Any) -> None:
         """Write a new value."""
         mp.assign(self, value)
+
+
+def _plain(entry: Any) -> Any:
+    """An entry of a key, with a tuple for its shape."""
+    if isinstance(entry, Tensor):
+        return mp.astype(entry, entry.dtype)
+    return np.array(entry) if isinstance(entry, list) and entry else entry
+
+
+def _is_array(entry: Any) -> bool:
+    return getattr(entry, "ndim", 0) > 0
+
+
+def _is_position(entry: Any) -> bool:
+    return is_integer(entry) and not _is_array(entry)
+
+
+def _dims_indexed_by(array: Any) -> int:
+    return array.ndim if array.dtype == mp.bool_ else 1
 
 
 class Parameter(Tensor, mp.nn.Parameter):

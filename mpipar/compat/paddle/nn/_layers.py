@@ -33,9 +33,10 @@ class Layer(mp.nn.Module):
         """`load_state_dict`."""
         self.load_state_dict(state_dict)
 
-    def clear_gradients(self) -> None:
-        """Drop the parameters' gradients."""
-        self.zero_grad()
+    def clear_gradients(self, set_to_zero: bool = True) -> None:
+        """Fill the parameters' gradients with zeros, or with `set_to_zero=False` drop them."""
+        for parameter in self.parameters():
+            Tensor.clear_gradient(parameter, set_to_zero)  # type: ignore[arg-type]  # it may be a native Parameter
 
 
 class Sequential(Layer, mp.nn.Sequential):
