@@ -45,12 +45,18 @@ def _place_of_out(function: Any) -> int | None:
         return None
 
 
+def _cure(function: Any) -> str:
+    """How to call NumPy's own. Only an element-wise function is sure to give the right result on blocks."""
+    gather = "to use NumPy's own, gather the tensor with .numpy()"
+    is_elementwise = isinstance(function, np.ufunc) and function.signature is None
+    return f"{gather}, or run it on each block with mp.local_map" if is_elementwise else gather
+
+
 def numpy_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What a NumPy function or ufunc gives for arguments among which is a Tensor."""
     name, counterpart = function.__name__, _counterpart(function)
-    cure = "to use NumPy's own, gather the tensor with .numpy(), or run it on each block with mp.local_map"
     if counterpart is None:
-        raise DTypeError(f"NumPy's {name} has no counterpart for tensors; {cure}")
+        raise DTypeError(f"NumPy's {name} has no counterpart for tensors; {_cure(function)}")
     out, place = kwargs.get("out"), _place_of_out(function)
     if place is not None and place < len(args) and function is not np.einsum:
         out, args = args[place], (*args[:place], *args[place + 1 :])
@@ -62,7 +68,8 @@ def numpy_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise DTypeError(f"on tensors, {name} takes ({', '.join(signature.parameters)}): {error}; {cure}") from None
+        parameters = ", ".join(signature.parameters)
+        raise DTypeError(f"on tensors, {name} takes ({parameters}): {error}; {_cure(function)}") from None
     return ours(*args, **kwargs)
 
 
