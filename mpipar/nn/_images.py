@@ -1,4 +1,4 @@
-"""Layers for images of shape [batch, channels, height, width]. Their defaults are PyTorch's."""
+"""Layers for images of shape [batch, channels, height, width]. docs/operators.md compares them with PyTorch's."""
 
 import math
 from typing import Any

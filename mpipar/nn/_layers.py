@@ -1,4 +1,4 @@
-"""The standard layers. Their defaults are PyTorch's."""
+"""The standard layers. docs/operators.md lists where they differ from PyTorch's."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
