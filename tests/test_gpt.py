@@ -175,8 +175,12 @@ def test_each_dropout_acts_in_its_own_place(folder, field, silenced):
     close(mp.models.GPT.from_pretrained(folder, dropout=0).train()([TOKENS])[0], numpy_gpt2(TOKENS, UNTIED))
 
 
-def test_settings_that_the_file_cannot_hold_are_not_saved(tmp_path):
+def test_settings_that_differ_between_blocks_are_named_on_saving(tmp_path):
     model = mp.models.GPT(VOCAB, CONTEXT, WIDTH, LAYERS, HEADS)
+    model.blocks[1].dropout.p = 0.5
+    with pytest.warns(UserWarning, match="one resid_pdrop"):
+        model.save_pretrained(tmp_path / "first")
+    assert json.loads((tmp_path / "first" / "config.json").read_text())["resid_pdrop"] == 0
     model.blocks[1].attention_norm.eps = 0.5
     with pytest.raises(mp.FormatError, match="one layer_norm_epsilon"):
         model.save_pretrained(tmp_path / "model")

@@ -1,6 +1,7 @@
 """GPT-2's architecture."""
 
 import math
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -222,12 +223,13 @@ class GPT(nn.Module):
         config["n_inner"] = self.blocks[0].up.weight.shape[1]
         config["tie_word_embeddings"] = self.head.weight is self.embed.tokens.weight
         for field, (attribute, modules) in self._settings().items():
-            values = sorted({getattr(module, attribute) for module in modules})
-            if len(values) > 1:
-                raise FormatError(
-                    f"GPT-2 has one {field}, but this model has {values}; make them equal, or use mp.save"
-                )
+            values = list(dict.fromkeys(getattr(module, attribute) for module in modules))
             config[field] = values[0]
+            if len(values) > 1:
+                problem = f"GPT-2 has one {field}, but this model has {values}"
+                if field not in _config.DROPOUTS:  # the saved model would give other logits
+                    raise FormatError(f"{problem}; make them equal, or use mp.save")
+                warnings.warn(f"{problem}; the first is saved", stacklevel=2)
         _pretrained.save_folder(folder, config, self.state_dict())
 
     def _settings(self) -> dict[str, tuple[str, list[Any]]]:
