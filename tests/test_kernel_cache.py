@@ -1,8 +1,11 @@
 """The kernel cache under damage, sharing and distrust, and life without a compiler."""
 
 import ctypes
+import errno
+import fcntl
 import os
 import stat
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -88,6 +91,35 @@ def test_builders_that_share_a_cache_compile_each_library_once(folder, tmp_path,
         found = list(pool.map(cache.build, [sources] * 6))
     assert all([*map(answer, paths)] == [0, 1, 2, 3] for paths in found)
     assert len((tmp_path / "runs").read_text()) == 5 * runs
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other places for caches")
+@pytest.mark.parametrize(("xdg", "place"), [("", "home/.cache/mpipar"), ("{}/xdg", "xdg/mpipar")])
+def test_the_default_place(tmp_path, monkeypatch, xdg, place):
+    monkeypatch.delenv("MPIPAR_CACHE")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CACHE_HOME", xdg.format(tmp_path))
+    assert cache.directory() == tmp_path / place
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(folder, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits for a lock that nobody holds"))
+    path = build(14)
+    assert (answer(path), list(folder.iterdir())) == (14, [path])
+
+
+def test_a_lock_that_is_a_link_is_not_followed(folder, tmp_path):
+    path, other = build(15), tmp_path / "other"
+    other.write_text("precious")
+    path.unlink()
+    path.with_suffix(".lock").symlink_to(other)
+    assert (answer(build(15)), other.read_text()) == (15, "precious")
 
 
 def test_the_cache_drops_what_was_unused_for_longest(folder, monkeypatch):

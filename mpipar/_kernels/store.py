@@ -1,7 +1,6 @@
 """Folders of compiled libraries. What is loaded from them runs as this user, so each file is checked first."""
 
 import atexit
-import fcntl
 import hashlib
 import os
 import re
@@ -10,9 +9,12 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+
+import filelock
+import platformdirs
 
 MAX_BYTES = 256 << 20
 """Beyond this, the libraries that have been unused for longest are deleted."""
@@ -84,20 +86,20 @@ class Store:
     def claim(self, key: str) -> Iterator[bool]:
         """Gives False if another process is building the library. It only saves work: nothing depends on it."""
         path = self.folder / f"{key}.lock"
-        is_mine, descriptor = True, None
-        try:
-            descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            is_mine = not isinstance(error, BlockingIOError)
-        try:
-            yield is_mine
-        finally:
-            if descriptor is not None:
-                with suppress(OSError):
-                    if is_mine:
+        with ExitStack() as held:
+            is_mine = True
+            try:
+                held.enter_context(filelock.FileLock(path, timeout=0, mode=0o600))
+            except filelock.Timeout:
+                is_mine = False
+            except (OSError, NotImplementedError):  # a full disk, or a file system without locks
+                pass
+            try:
+                yield is_mine
+            finally:
+                if is_mine:
+                    with suppress(OSError):
                         path.unlink()
-                os.close(descriptor)
 
     def _prune(self) -> None:
         files = []
@@ -115,8 +117,8 @@ class Store:
 
 def stores() -> Iterator[Store]:
     """The user's cache, then a folder of the user's among the temporary files, then one of this process alone."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    yield _store(os.path.abspath(os.path.expanduser(os.environ.get("MPIPAR_CACHE") or f"{base}/mpipar")))
+    chosen = os.environ.get("MPIPAR_CACHE") or platformdirs.user_cache_dir("mpipar")
+    yield _store(os.path.abspath(os.path.expanduser(chosen)))
     with suppress(OSError):
         shared = f"{tempfile.gettempdir()}/mpipar-{os.geteuid()}"
         if not os.path.islink(shared):
