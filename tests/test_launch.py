@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -53,8 +54,8 @@ def one_rank_losses(tmp_path_factory):
     return losses(log)
 
 
-def submit(slurm, folder, *flags):
-    options = "--parsable", "--ntasks=2", "--output=out"
+def submit(slurm, folder, *flags, options=("--ntasks=2",)):
+    options = "--parsable", "--output=out", *options
     return slurm("sbatch", *options, ROOT / "launch/slurm.sbatch", *SMALL, "--log", "log", *flags, cwd=folder)
 
 
@@ -128,3 +129,80 @@ def test_slurm_signals_the_time_limit_and_the_job_resumes(slurm, tmp_path):
     slurm("scancel", job)
     steps = [entry["step"] for entry in entries(log)]
     assert f"from step {stopped + 1}" in output() and steps == list(range(1, len(steps) + 1))
+
+
+def finished(slurm, job, folder):
+    """The job's state and output, once it has ended or gone back into the queue."""
+    out = folder / "out"
+    wait_until(lambda: out.exists() and state(slurm, job) in ("PENDING", "FAILED", "COMPLETED"), out.read_text)
+    result = state(slurm, job), out.read_text()
+    slurm("scancel", "--quiet", job)
+    return result
+
+
+@pytest.mark.parametrize(("options", "ranks"), [(["--nodes=1", "--ntasks-per-node=3"], 3), ([], 8)])
+def test_slurm_starts_a_rank_for_each_task(slurm, tmp_path, options, ranks):
+    (tmp_path / "job.py").write_text("import os; os.write(1, b'rank;')")
+    job = submit(slurm, tmp_path, options=[*options, f"--export=ALL,SCRIPT={tmp_path}/job.py"])
+    result, output = finished(slurm, job, tmp_path)
+    assert (result, output.count("rank;")) == ("COMPLETED", ranks), output
+
+
+SIGNAL_NOW = """
+import os, signal, subprocess, time
+def signal_now():
+    subprocess.run(["scancel", "--batch", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+    time.sleep(2)
+"""
+STOP = "stop = mp.io.StopSignal()\nwhile not stop.received(): time.sleep(0.1)"
+OWN_HANDLER = "got = []\nsignal.signal(signal.SIGUSR1, lambda *_: got.append(1))\nwhile not got: time.sleep(0.1)"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(f"signal_now()\nimport mpipar as mp\n{STOP}", id="before the import"),
+        pytest.param(f"import mpipar as mp\nmp.init()\nsignal_now()\n{STOP}", id="after MPI has started"),
+        pytest.param(f"signal_now()\n{OWN_HANDLER}", id="before a handler of its own"),
+    ],
+)
+def test_slurm_keeps_a_signal_that_comes_during_start_up(slurm, tmp_path, source):
+    (tmp_path / "job.py").write_text(f"{SIGNAL_NOW}{source}\nos.write(1, b'saved;')")
+    job = submit(slurm, tmp_path, options=["--ntasks=2", f"--export=ALL,SCRIPT={tmp_path}/job.py"])
+    result, output = finished(slurm, job, tmp_path)
+    assert (result, output.count("saved;")) == ("PENDING", 2), output
+
+
+def test_slurm_does_not_requeue_a_job_that_fails(slurm, tmp_path):
+    (tmp_path / "job.py").write_text(f"{SIGNAL_NOW}signal_now()\nraise SystemExit(3)")
+    job = submit(slurm, tmp_path, options=["--ntasks=1", f"--export=ALL,SCRIPT={tmp_path}/job.py"])
+    assert finished(slurm, job, tmp_path)[0] == "FAILED"
+
+
+SIZE = "import os, mpipar as mp; mp.print(f\"<{mp.world_size()} in job {os.environ['SLURM_JOB_ID'].isdecimal()}>\")"
+
+
+def in_terminal(slurm, folder, command, typed=""):
+    """What `command` shows in a terminal at which the user types `typed`."""
+    (folder / "size.py").write_text(SIZE)
+    (folder / "typed").write_text(typed)
+    user = "import os, pty, sys; pty.spawn(['sh', '-c', sys.argv[1]])"
+    words = shlex.join(["timeout", "55", sys.executable, "-c", user, command])
+    return slurm("sh", "-c", f"{words} < typed", cwd=folder)
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_python_runs_alone_in_a_slurm_shell_and_mpirun_does_not(slurm, tmp_path, mpi):
+    typed = "python size.py; SLURM_OVERLAP=1 mpirun -n 2 python size.py; exit\n"
+    shown = in_terminal(slurm, tmp_path, f"srun -n4 --mpi={mpi} --pty bash --norc", typed)
+    assert "<1 in job True>" in shown and "<2 in job True>" in shown, shown
+
+
+def test_a_script_that_all_tasks_run_in_a_terminal_is_not_alone(slurm, tmp_path):
+    shown = in_terminal(slurm, tmp_path, "srun -n2 --mpi=none --pty sh -c 'timeout 50 python size.py; true'")
+    assert "srun started 2 processes" in shown and "MPIPAR_ALONE=1" in shown, shown
+
+
+def test_the_tasks_of_srun_run_alone_when_asked(slurm):
+    shown = slurm("env", "MPIPAR_ALONE=1", "srun", "-n2", "--mpi=pmi2", "python", "-c", SIZE)
+    assert shown.splitlines() == ["<1 in job True>"] * 2

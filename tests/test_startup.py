@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from jobs import MPIRUN, job_environment, run_script
+from jobs import MPIRUN, job_environment, run_job, run_script
 from watched import assert_one_message, line, run_watched
 
 import mpipar as mp
@@ -137,3 +137,93 @@ def test_no_shared_memory():
         assert (job.returncode, job.stdout, job.stderr) == (0, "4999950000\n", "")
     else:
         assert_one_message(job, "/dev/shm has 0 KiB free", "--shm-size")
+
+
+def with_pmi_port(*arguments, **environment):
+    if is_open_mpi():
+        pytest.skip("-pmi-port is MPICH's")
+    command = ["timeout", "-k", "5", "90", MPIRUN, "-pmi-port", "-n", "2", sys.executable, *arguments]
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    return subprocess.run(command, env=job_environment(**environment), **options)
+
+
+def test_pmi_port_starts_a_world_whose_children_are_alone():
+    child = "import mpipar as mp; print(mp.world_size())"
+    source = f"{SUM}; import subprocess, sys; mp.rank() or subprocess.run([sys.executable, '-c', {child!r}])"
+    job = with_pmi_port("-u", "-c", source)
+    assert (job.returncode, job.stdout, job.stderr) == (0, "4999950000\n1\n", "")
+
+
+def test_pmi_port_with_a_library_that_does_not_hear_it():
+    deaf = "import os; port = os.environ.pop('PMI_PORT'); from mpi4py import MPI; os.environ['PMI_PORT'] = port; "
+    job = with_pmi_port("-c", deaf + SUM)
+    assert_one_message(job, "another MPI", "mpirun -pmi-port", "MPIPAR_ALONE=1")
+    assert job.stdout == ""
+
+
+def test_pmi_port_is_refused_by_open_mpi_on_a_host_with_one_rank():
+    if not is_open_mpi():
+        pytest.skip("needs Open MPI")
+    job = alone(SUM, PMI_PORT="localhost:0", PMI_ID=0, MPI_LOCALNRANKS=1)
+    assert_one_message(job, "another MPI", "mpirun -pmi-port")
+
+
+def test_pmi_port_ends_the_job_when_a_rank_raises_before_its_first_call():
+    job = with_pmi_port("-c", "import os, mpipar as mp; assert os.environ['PMI_ID'] == '0', 'too early'; mp.barrier()")
+    assert job.returncode == 1 and "too early" in job.stderr
+
+
+@pytest.mark.parametrize("first", ["pass", "from mpi4py import MPI"])
+def test_ranks_run_alone_when_asked(first):
+    source = f"{first}; import os, mpipar as mp; os.write(1, f'{{mp.rank()}} of {{mp.world_size()}};'.encode())"
+    job = run_job(2, "-c", source, MPIPAR_ALONE=1)
+    assert (job.returncode, job.stdout, job.stderr) == (0, "0 of 1;0 of 1;", "")
+
+
+def test_a_bad_request_to_run_alone_is_refused(monkeypatch):
+    monkeypatch.setenv("MPIPAR_ALONE", "maybe")
+    with pytest.raises(mp.ArgumentError, match="MPIPAR_ALONE must be 1"):
+        Session()
+
+
+@pytest.mark.parametrize(
+    ("settings", "environment"),
+    [
+        ("rc.thread_level = 'funneled'", {}),
+        ("rc.threads = False; rc.errors = 'fatal'", {}),
+        ("rc.thread_level = 'single'", {"MPI4PY_RC_THREAD_LEVEL": "serialized", "MPI4PY_RC_INITIALIZE": "1"}),
+    ],
+)
+def test_mpi_starts_as_mpi4py_would_start_it(settings, environment):
+    source = f"""from mpi4py import rc; {settings}; %s
+from mpi4py import MPI
+print(MPI.Query_thread(), MPI.COMM_WORLD.Get_errhandler() == MPI.ERRORS_RETURN)"""
+    ours, theirs = (alone(source % start, **environment) for start in ("import mpipar; mpipar.init()", "pass"))
+    assert (ours.returncode, ours.stdout, ours.stderr) == (0, theirs.stdout, "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [("rc.initialize = False; from mpi4py import MPI", "finalized\n"), ("rc.finalize = 'no'", "")],
+)
+def test_mpi_is_finalized_unless_the_program_says_not_to(settings, said):
+    source = f"""from mpi4py import rc; {settings}
+import atexit, mpipar
+atexit.register(lambda: MPI.Is_finalized() and print("finalized"))
+mpipar.init()
+from mpi4py import MPI
+assert rc.finalize is not True"""
+    job = alone(source)
+    assert (job.returncode, job.stdout) == (0, said), job.stderr
+
+
+def test_a_stop_signal_while_a_rank_waits_for_mpi_to_start(tmp_path):
+    source = """
+        import os, signal, sys
+        def when_mpi_loads(event, arguments):
+            if event == "import" and arguments[0] == "mpi4py": os.kill(os.getpid(), signal.SIGUSR1)
+        sys.addaudithook(when_mpi_loads)
+        mp.print(mp.io.StopSignal().received())
+    """
+    job = run_script(2, tmp_path, source)
+    assert (job.returncode, job.stdout) == (0, "True\n"), job.stderr

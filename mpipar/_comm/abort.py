@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from mpipar._comm.launcher import running_mpi
+from mpipar._comm.launcher import ask_for_abort, can_ask_for_abort, running_mpi
 
 _DRAIN_SECONDS = 2.0
 _FORWARD_SECONDS = 0.2
@@ -28,8 +28,10 @@ def flush() -> None:
 
 def say(text: str) -> None:
     """Write to the process's stderr, in one piece."""
-    while before_last_words:
-        before_last_words.pop()()
+    # The pytest plugin has a list of its own, because it must not import this package.
+    for steps in before_last_words, getattr(sys.modules.get("_mpipar_pytest"), "before_last_words", []):
+        while steps:
+            steps.pop()()
     flush()
     with suppress(OSError), open(2, "wb", closefd=False) as stderr:
         stderr.write(f"\n{text}\n".encode(errors="replace"))
@@ -43,8 +45,8 @@ def abort(code: int) -> NoReturn:
     time.sleep(_FORWARD_SECONDS)
     if MPI := running_mpi():
         MPI.COMM_WORLD.Abort(code)
-    with suppress(KeyError, ValueError, OSError):  # MPICH's launcher lets a rank exit unnoticed before MPI has started
-        os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
+    if can_ask_for_abort():
+        ask_for_abort(code)
         time.sleep(_DRAIN_SECONDS)
     os._exit(code)
 

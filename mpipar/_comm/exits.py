@@ -5,14 +5,15 @@ import builtins
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from types import FrameType, TracebackType
 from typing import Any
 
-from mpipar._base.errors import CommunicationError
+from mpipar._base.errors import ArgumentError, CommunicationError
 from mpipar._base.location import user_line
 from mpipar._comm.abort import abort
-from mpipar._comm.launcher import launched, running_mpi
+from mpipar._comm.launcher import can_ask_for_abort, is_asked_to_be_alone, launch, running_mpi
 from mpipar._comm.world import World
 
 _INTERRUPTED = 130
@@ -115,5 +116,7 @@ def _abort_if_failed_early(process: int = os.getpid()) -> None:
     is_refusal = isinstance(error, CommunicationError)  # of all ranks, which have their own way to end
     if error is None or is_refusal or World.started or os.getpid() != process:
         return
-    if (MPI.COMM_WORLD.size > 1) if MPI else (launched()[1] > 1 and "PMI_FD" in os.environ):
-        abort(1)
+    with suppress(ArgumentError):  # a bad MPIPAR_ALONE, which stops all ranks
+        has_peers = MPI.COMM_WORLD.size > 1 if MPI else launch().may_have_peers and can_ask_for_abort()
+        if has_peers and not is_asked_to_be_alone():
+            abort(1)

@@ -14,8 +14,10 @@ from mpipar._base.digest import text_digest
 from mpipar._base.errors import CommunicationError, MismatchError
 from mpipar._base.location import user_frame, user_line
 from mpipar._comm.abort import abort, say
+from mpipar._comm.cpus import cpu_allowance, cpu_share, is_crowded
 from mpipar._comm.journal import Journal, blame
-from mpipar._comm.launcher import start_mpi
+from mpipar._comm.launcher import is_asked_to_be_alone
+from mpipar._comm.startup import start_mpi
 from mpipar._comm.status import Call, State, Status
 from mpipar._comm.verdict import name_ranks, sides
 from mpipar._comm.watchdog import LOOK_SECONDS, Watchdog
@@ -60,7 +62,9 @@ class World:
         start_seconds = max(timeout, _LEAST_START_SECONDS)
         MPI = self.MPI = start_mpi(comm is None, start_seconds)
         self.timeout, self.is_forked = timeout, False
-        self.comm = self._duplicate(MPI.COMM_WORLD if comm is None else comm, start_seconds)
+        if comm is None:
+            comm = MPI.COMM_SELF if is_asked_to_be_alone() else MPI.COMM_WORLD
+        self.comm = self._duplicate(comm, start_seconds)
         World.started = True
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
@@ -75,10 +79,9 @@ class World:
         self._watchdog = Watchdog(self.comm.Dup(), self._journal)
 
         node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self.node_rank: int = node.rank
-        self.node_cores: list[frozenset[int]] = node.allgather(_allowed_cores())
+        allowances = node.allgather(cpu_allowance())
+        self.cpu_share, self.is_crowded = cpu_share(allowances[node.rank], allowances), is_crowded(allowances)
         node.Free()
-        self.is_crowded = len(self.node_cores) > len(frozenset().union(*self.node_cores))
         os.register_at_fork(after_in_child=self._on_fork)
 
     def begin(self, digest: int, what: object) -> int:
@@ -257,7 +260,3 @@ class _Requests:
 
     def peers(self) -> set[int]:
         return {peer for _, peer in self._open}
-
-
-def _allowed_cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))

@@ -46,10 +46,9 @@ def _timeout(given: float | None) -> float:
 
 
 def _fair_share(world: World) -> int:
-    """What the environment asks for, else this rank's cores divided among the ranks that may run on them."""
+    """What the environment asks for, else one thread for each whole CPU of this rank's share."""
     asked = [int(value) for value in map(os.environ.get, THREAD_VARIABLES) if value and value.isdecimal()]
-    mine = world.node_cores[world.node_rank]
-    return max(1, min(asked) if asked else len(mine) // sum(1 for cores in world.node_cores if cores & mine))
+    return max(1, min(asked) if asked else int(world.cpu_share))
 
 
 _session: Session | None = None

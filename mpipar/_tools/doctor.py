@@ -13,7 +13,8 @@ from typing import NamedTuple
 import threadpoolctl
 
 from mpipar._base.version import __version__
-from mpipar._comm.launcher import OF_A_JOB
+from mpipar._comm.cpus import cpu_allowance, cpu_share
+from mpipar._comm.launcher import ALONE, OF_A_JOB
 from mpipar._kernels import blas, cache
 from mpipar._kernels.library import fixed
 from mpipar._kernels.matmul import library_for_large_products
@@ -101,7 +102,7 @@ def _family(version: str) -> str:
 
 def _output(*command: str) -> tuple[bool, str]:
     """Whether a command succeeded, and what it printed."""
-    environment = _OPEN_MPI_ANYWHERE | {k: v for k, v in os.environ.items() if not k.startswith(OF_A_JOB)}
+    environment = _OPEN_MPI_ANYWHERE | {k: v for k, v in os.environ.items() if not k.startswith((*OF_A_JOB, ALONE))}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
         child = subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes)  # type: ignore[call-overload]
@@ -149,13 +150,15 @@ def _blas() -> Iterator[Finding]:
 
 
 def _threads() -> Iterator[Finding]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowance = cpu_allowance()
+    cores = cpu_share(allowance, [allowance])
+    have = f"{cores:g} cores" if cores == len(allowance.cores) else f"a cgroup quota of {cores:g} cores"
     asked = {name: int(os.environ[name]) for name in THREAD_VARIABLES if os.environ.get(name, "").isdecimal()}
     if not asked:
-        yield Finding("threads", f"{cores} cores, which the ranks of this host will share out")
+        yield Finding("threads", f"{have}, which the ranks of this host will share out")
         return
     name = min(asked, key=asked.__getitem__)
-    text = f"{cores} cores, and {name} gives every rank {asked[name]} threads"
+    text = f"{have}, and {name} gives every rank {asked[name]} threads"
     if 2 * asked[name] > max(cores, 2):
         yield Finding("threads", f"{text}, so two ranks would fight over them", "warn", f"unset {name}")
     else:

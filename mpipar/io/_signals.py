@@ -1,10 +1,15 @@
 """Lets all ranks stop at the same step when any of them is signalled."""
 
+import os
 import signal
+from contextlib import suppress
 from types import FrameType
 
 from mpipar._graph.context import now
 from mpipar._runtime.session import session
+
+_EARLY_SIGNAL = "MPIPAR_SIGUSR1_FILE"
+"""Names a file that a job script creates before it sends SIGUSR1, so that a program still starting learns of it."""
 
 
 class StopSignal:
@@ -15,9 +20,20 @@ class StopSignal:
 
     def __init__(self, *signals: int) -> None:
         self._caught = False
-        if not now.engine.records:
-            session()  # some MPI libraries install handlers of their own when they start
         self._handlers = {n: signal.signal(n, self._catch) for n in signals or (signal.SIGUSR1, signal.SIGTERM)}
+        if now.engine.records:
+            return
+        try:
+            session()
+        except BaseException:
+            self.__exit__()
+            raise
+        for number in self._handlers:  # some MPI libraries install handlers of their own when they start
+            signal.signal(number, self._catch)
+        if signal.SIGUSR1 in self._handlers:
+            with suppress(KeyError, OSError):
+                os.unlink(os.environ[_EARLY_SIGNAL])
+                self._caught = True
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         self._caught = True
