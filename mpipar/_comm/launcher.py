@@ -79,6 +79,8 @@ def is_asked_to_be_alone() -> bool:
 
 def has_lost_connection() -> bool:
     """Whether `PMI_FD` names a descriptor that this process has not inherited."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:  # Open MPI's mpirun uses none, but passes on that of a step around it
+        return False
     try:
         os.fstat(_number("PMI_FD", 2))
     except OSError:
