@@ -144,13 +144,30 @@ TEXT = "Où est le café? 日本語 😀\n\nA second line,\tand a third:\nthe en
 def test_text_is_the_same_however_it_was_saved(path):
     windows = TEXT.replace("\n", "\r\n")
     forms = [TEXT.encode(), windows.encode(), TEXT.replace("\n", "\r").encode(), TEXT.encode("utf-8-sig")]
-    forms += [(mark + windows).encode(f"utf-16-{end}") for mark in ("", "\ufeff") for end in ("le", "be")]
+    forms += [("\ufeff" + windows).encode(f"utf-{bits}-{end}") for bits in (16, 32) for end in ("le", "be")]
     forms += [TEXT.encode("utf-32"), *(module.compress(windows.encode("utf-16")) for module in (gzip, bz2, lzma))]
     for data in forms:
         on_rank_zero(lambda data=data: path.write_bytes(data))
         assert mp.io.load_text(path).tobytes() == TEXT.encode()
     on_rank_zero(lambda: path.write_bytes(windows.encode() * 9000))  # several pieces
     assert mp.io.load_text(path).tobytes() == TEXT.encode() * 9000
+
+
+def test_a_named_encoding_is_obeyed(path):
+    for text, encoding in [
+        ("\xff\xfeabcd", "latin-1"),  # these start as byte-order marks do
+        ("\xfe\xffabcd", "cp1252"),
+        ("\xef\xbb\xbfabcd", "latin-1"),
+        ("one\0two\0six\0", "utf-8"),
+        (TEXT, "utf-16-be"),
+        (TEXT, "utf-32-le"),
+        (TEXT, "utf-16"),
+    ]:
+        for data in text.encode(encoding), gzip.compress(text.encode(encoding)):
+            on_rank_zero(lambda data=data: path.write_bytes(data))
+            assert mp.io.load_text(path, encoding=encoding).tobytes() == text.encode()
+    on_rank_zero(lambda: path.write_bytes(TEXT.encode("utf-8-sig")))
+    assert mp.io.load_text(path, encoding="utf-8").tobytes() == TEXT.encode()
 
 
 def test_only_one_rank_reads_a_text_and_plain_text_is_not_copied(path, monkeypatch):
@@ -167,9 +184,11 @@ def test_text_that_cannot_be_read_names_the_cause(path):
         (b"", "is empty"),
         (b"\xef\xbb\xbf", "is empty"),
         (b"\0" * 99, "byte 0x00"),
+        (b"one\0two\0six\0", "byte 0x00"),
+        ("no mark".encode("utf-16-be"), "byte 0x00.*name its encoding"),
         (gzip.compress(TEXT.encode())[:-9], "compressed, and truncated"),
         (TEXT.encode("utf-16")[:-1], "truncated"),
-        ("one\ncafé\n".encode("cp1252"), "encoding cannot be told: line 2 has the byte 0xe9"),
+        ("one\ncafé\n".encode("cp1252"), "not utf-8 text: line 2 has the byte 0xe9"),
     ]:
         on_rank_zero(lambda data=data: path.write_bytes(data))
         with pytest.raises(mp.FormatError, match=message):

@@ -22,13 +22,14 @@ _UP_TO_A_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 def load_text(path: PathLike, tokenizer: Tokenizer | None = None, encoding: str | None = None) -> np.ndarray:
     """The tokens of a text file, as a read-only memory map. One rank on each host reads the file.
 
-    A byte-order mark, UTF-16 or UTF-32, Windows or old Mac line ends, and gzip, bzip2 or xz all give the tokens of the
-    plain file. Unless the file is already its own tokens, they are written to the host's temporary folder.
+    The file is UTF-8, unless `encoding` or a byte-order mark says otherwise. Windows or old Mac line ends, and gzip,
+    bzip2 or xz give the tokens of the plain file. Unless the file is already its own tokens, they are written to the
+    host's temporary folder.
 
     Args:
         path: The file.
         tokenizer: By default, the bytes of UTF-8.
-        encoding: For text in an older encoding, such as `"cp1252"`, which is never guessed.
+        encoding: Such as `"cp1252"` or `"utf-16-le"`. It is never guessed, and it overrides a byte-order mark.
     """
     path, tokenizer = common_path(path), tokenizer or Tokenizer()
     rank, doing = now.engine.rank, f"read {path}"
