@@ -112,7 +112,7 @@ def test_tied_weights_renaming_metadata_and_partial_loads(path):
     mp.save(path, model, metadata={"note": "hello", "n": [1]}, rename={"head.norm.bias": "b", "head.norm.weight": None})
     with safe_open(path, "np") as file:
         assert set(file.keys()) == set(model.state_dict()) - {"head.norm.bias", "head.norm.weight"} | {"b"}
-        assert {"note": "hello", "n": "[1]", "mpipar.format_version": "1"}.items() <= file.metadata().items()
+        assert {"note": "hello", "n": "[1]", "mpipar.format_version": "2"}.items() <= file.metadata().items()
     other, kept = mp.zeros((7, 4), mp.float64), mp.ones(2)
     state = {"head": other, "kept": kept, "embed": {"tokens.weight": other}}
     mp.load(path, state, strict=False)
@@ -167,7 +167,11 @@ DAMAGE = [
     (entry("b", dtype="F8_E4M3"), "'b' has the dtype"),
     (entry("b", shape=[4]), r"wrong shape of 'b' \(\[4\] in the file, \[2, 2\] here\)"),
     (lambda data: data.replace(b'"b"', b'"c"'), "missing in the file: 'b'; surplus in the file: 'c'"),
-    (entry("__metadata__", **{"mpipar.format_version": "2"}), "format version 2.*upgrade"),
+    (entry("__metadata__", **{"mpipar.format_version": "3"}), "format version 3.*upgrade"),
+    (entry("__metadata__", **{"mpipar.values": '{"step": 2}'}), "wrong checksum of the mpipar.* entries"),
+    (entry("__metadata__", **{"mpipar.checksums": '{"a": 1}'}), "mpipar.checksums entry"),
+    (entry("__metadata__", **{"mpipar.optimizers": "[[[], [[[], [], null, 0, null]]]]"}), "mpipar.optimizers entry"),
+    (lambda data: data[:-1] + b"\1", "wrong checksum of 'b'"),
     (entry("__metadata__", **{"mpipar.random": '{"seed": -1}'}), "damaged"),
     (entry("__metadata__", **{"mpipar.loaders": '{"loader": {"epoch": 1}}'}), "loader 'loader'"),
     (entry("__metadata__", **{"mpipar.loaders": "{}"}), "loader 'loader' is missing"),
@@ -245,10 +249,10 @@ def test_a_rank_needs_memory_only_for_its_blocks(path):
 @pytest.mark.mpi
 def test_a_full_disk_on_one_rank_leaves_the_previous_file(path):
     mp.save(path, {"x": mp.ones(3)})
-    big = mp.zeros(1 << 20, mesh=mp.make_mesh(x=-1), placements=[mp.Shard(0)])
+    big = mp.zeros((256, 4096), mesh=mp.make_mesh(x=-1), placements=[mp.Shard(1)])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if mp.rank() == mp.world_size() - 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, limits[1]))  # all but the last few bytes fit
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))  # it fails while others still need its blocks
     try:
         with pytest.raises(mp.FileError, match="cannot write"):
             mp.save(path, {"x": big})
@@ -282,18 +286,17 @@ def dying(*args):
     return real(*args)
 
 mesh = mp.make_mesh(x=2)
-state = {key: mp.full((4, 6), int(number), mesh=mesh, placements=[mp.Shard(1)]) for key in "ab"}
+state = {key: mp.full((64, 1024), int(number), mesh=mesh, placements=[mp.Shard(1)]) for key in "ab"}
 setattr(os, name, dying)
 mp.save("run.safetensors", state | {"number": int(number)})
 """
 
 
 def test_a_job_killed_at_any_point_of_a_save_leaves_a_whole_checkpoint(path):
-    state = {key: mp.zeros((4, 6), mp.int64) for key in "ab"}
+    state = {key: mp.zeros((64, 1024), mp.int64) for key in "ab"}
     mp.save(path, state | {"number": 0})
-    before_rename = ["0 fsync 1", "1 open 1", "0 pwrite 1", "1 pwrite 3", "0 pwrite 5", "1 pwrite 8", "0 fsync 2"]
-    before_rename += ["1 fsync 1", "0 replace 1"]
-    for number, point in enumerate([*before_rename, "0 fsync 3"], 1):
+    before_rename = ["0 pwrite 1", "1 pwrite 1", "0 pwrite 2", "1 pwrite 2", "0 fsync 1", "1 fsync 1", "0 replace 1"]
+    for number, point in enumerate([*before_rename, "0 fsync 2"], 1):
         assert run_script(2, path.parent, KILLED, KILL=f"{point} {number}").returncode != 0, point
         expected = 0 if point in before_rename else number
         assert mp.load(path, state) == {"number": expected}

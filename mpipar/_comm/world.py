@@ -131,6 +131,15 @@ class World:
         self.extremes([], what)  # all have arrived, so the blocking call cannot hang or spin for long
         return self.comm.allgather(item)
 
+    def exchange(
+        self, receives: Sequence[tuple[np.ndarray, int]], sends: Sequence[tuple[np.ndarray, int]], what: str
+    ) -> None:
+        """Receive and send contiguous arrays, each with its peer. Those between two ranks pair up in order."""
+        tag = self.begin(_name_digest(what), what) % self.tag_limit
+        requests = [self.comm.Irecv(array.reshape(-1).view(np.uint8), peer, tag) for array, peer in receives]
+        requests += [self.comm.Isend(array.reshape(-1).view(np.uint8), peer, tag) for array, peer in sends]
+        self.wait(_Requests(requests, [peer for _, peer in (*receives, *sends)]))
+
     def group(self, ranks: tuple[int, ...]) -> Any:
         """An mpi4py communicator of `ranks`, all of which must ask. Cached: MPI has only about 2,000 to give."""
         if ranks not in self._groups:

@@ -4,40 +4,56 @@ import glob
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from mpipar._graph.context import now
 from mpipar.io._errors import FileError
-from mpipar.io._together import by_rank_zero, together
+from mpipar.io._together import by_rank_zero, revalidate, together
 
 _TOKEN_BYTES = 6
 
 
-def replace_file(path: Path, head: bytes, fill: Callable[[int, int], None] | None = None) -> None:
-    """Make `path` rank 0's `head`, followed by what each rank's `fill(descriptor, len(head))` writes after it.
+def replace_file(path: Path, extents: Iterable[tuple[int, np.ndarray | bytes]]) -> None:
+    """Make `path` the bytes that the ranks give, each with its offset. No two ranks may give bytes of one page.
 
-    All of it goes into a draft beside `path`, which is renamed once every rank's part is on the disk. So whenever
+    All of it goes into a draft beside `path`, which is renamed once every rank has synced and closed it. So whenever
     the job or the machine stops, `path` is the old file or the new one. A dry run writes nothing.
     """
     if now.engine.root.records:
         return
-    doing = f"write {path}"
-    target, draft, start = by_rank_zero(lambda: _begin(path, head), doing)
+    doing, remaining = f"write {path}", iter(extents)
+    target, draft = by_rank_zero(lambda: _begin(path), doing)
     try:
+        revalidate(target)
         with together(doing):
-            if fill is not None:
-                with open(os.open(draft, os.O_WRONLY), "wb", buffering=0) as file:
-                    fill(file.fileno(), start)
-                    os.fsync(file.fileno())
+            try:
+                _write(draft, remaining)
+            except OSError:
+                deque(remaining, maxlen=0)  # making the extents may be collective, and the other ranks go on
+                raise
         by_rank_zero(lambda: _publish(draft, target), doing)
+        revalidate(target)
     finally:
         with suppress(OSError):
             draft.unlink()
 
 
-def _begin(path: Path, head: bytes) -> tuple[Path, Path, int]:
+def _write(draft: Path, extents: Iterable[tuple[int, np.ndarray | bytes]]) -> None:
+    """Through a memory map, a full disk would be a crash."""
+    with open(os.open(draft, os.O_WRONLY), "wb", buffering=0) as file:
+        for offset, data in extents:
+            view, done = np.frombuffer(data, np.uint8).data, 0
+            while done < len(view):
+                done += os.pwrite(file.fileno(), view[done:], offset + done)
+        os.fsync(file.fileno())
+
+
+def _begin(path: Path) -> tuple[Path, Path]:
     """Remove the drafts of jobs that were killed, and start a new one. A link is followed, not replaced."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
@@ -45,15 +61,8 @@ def _begin(path: Path, head: bytes) -> tuple[Path, Path, int]:
     for stale in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 2 * _TOKEN_BYTES}.partial"):
         stale.unlink(missing_ok=True)
     draft = target.with_name(f".{target.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
-    try:
-        with open(draft, "xb") as file:
-            file.write(head)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-    return target, draft, len(head)
+    draft.touch(exist_ok=False)
+    return target, draft
 
 
 def _publish(draft: Path, target: Path) -> None:

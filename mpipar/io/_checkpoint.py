@@ -1,7 +1,10 @@
 """`save` and `load`."""
 
 import json
+import warnings
+import zlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +19,24 @@ from mpipar._tensor import draws
 from mpipar._tensor.host import holding
 from mpipar._tensor.state import replace
 from mpipar._tensor.tensor import Tensor
-from mpipar.io._blocks import Stored, read_value, write_tensors
+from mpipar.io._blocks import CheckedReader, Stored
 from mpipar.io._contents import Contents, Rename, as_json
 from mpipar.io._errors import FormatError, listed
-from mpipar.io._safetensors import make_header, read_header
+from mpipar.io._optimizer_state import Matching, describe, parameter_checksums, parse_records, unused_state
+from mpipar.io._safetensors import Entry, read_header, write_file
 from mpipar.io._together import PathLike, agree, common_path, together
+from mpipar.optim._optimizer import lazy_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PREFIX = "mpipar."
 _SECTIONS = ("random", "loaders", "values")
+_OPTIMIZERS, _METADATA_CHECKSUM = f"{_PREFIX}optimizers", f"{_PREFIX}metadata_checksum"
 
 
 def save(path: PathLike, state: Any, metadata: Mapping[str, Any] | None = None, rename: Rename = None) -> None:
     """Write `state` and the random stream to one safetensors file, which loads on any mesh and rank count.
 
-    Each rank writes only its blocks, so all must see the same file system. Whatever happens during the call, `path`
+    Each rank writes a part of the file, so all must see the same file system. Whatever happens during the call, `path`
     holds the previous file or the new one, whole.
 
     Args:
@@ -47,8 +53,15 @@ def save(path: PathLike, state: Any, metadata: Mapping[str, Any] | None = None, 
         random = {} if now.engine.records else {name: x.item() for name, x in draws.stream().items()}
         positions = {key: loader.state_dict() for key, loader in contents.loaders.items()}
         notes |= {_PREFIX + name: json.dumps(x) for name, x in zip(_SECTIONS, (random, positions, contents.values))}
-        head, places = make_header({keys[0]: (x.dtype, tuple(x.shape)) for keys, x in contents.tensors}, notes)
-    write_tensors(path, head, [(places[keys[0]], x) for keys, x in contents.tensors])
+    checksums, unused = parameter_checksums(contents, lambda key: True), unused_state(contents)
+    notes[_OPTIMIZERS] = json.dumps([describe(optimizer, contents, checksums) for optimizer in contents.optimizers])
+    entries = [Entry(x, keys[0], tuple(x.shape)) for keys, x in contents.tensors if id(x) not in unused]
+    write_file(path, entries, notes | {_METADATA_CHECKSUM: _metadata_checksum(notes)})
+
+
+def _metadata_checksum(metadata: Mapping[str, str]) -> str:
+    text = "".join(metadata.get(key, "") for key in (*(_PREFIX + name for name in _SECTIONS), _OPTIMIZERS))
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def _as_strings(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -57,33 +70,68 @@ def _as_strings(metadata: Mapping[str, Any]) -> dict[str, str]:
     return {key: x if isinstance(x, str) else json.dumps(as_json(x, key)) for key, x in metadata.items()}
 
 
-def load(path: PathLike, state: Any, strict: bool = True, rename: Rename = None) -> dict[str, Any]:
+def load(
+    path: PathLike, state: Any, strict: bool = True, rename: Rename = None, *, verify: bool = True
+) -> dict[str, Any]:
     """Fill the objects of `state` in place, under their present layouts, and return the saved JSON values.
 
-    Each rank reads only its blocks. The random stream goes on from where it was saved. If anything does not fit,
-    every rank raises and nothing has changed.
+    Each rank reads only its blocks. The random stream goes on from where it was saved. If anything is damaged or
+    does not fit, every rank raises and nothing has changed.
 
     Args:
         path: A file from `save`, or any safetensors file.
         state: As for `save`. Its JSON values are ignored.
         strict: Make it an error if a tensor or a loader is only in the file or only in `state`.
         rename: As for `save`: the key in the file for a tensor's path.
+        verify: Compare what is read with the file's checksums. Pass False to salvage a damaged or an edited file.
     """
-    path = common_path(path)
-    with together(f"read {path}"), open(path, "rb") as file:
-        arrays, metadata = read_header(file, path)
-        random, positions, values = _sections(metadata, path)
-        contents = Contents(state, rename)
-        tensors = {next((key for key in keys if key in arrays), keys[0]): x for keys, x in contents.tensors}
-        check_fit(path, {key: (x.dtype, tuple(x.shape)) for key, x in tensors.items()}, arrays, strict)
-        _check_loaders(path, contents, positions, strict)
-        new = [(x, read_value(file, arrays[key], x._value.type)) for key, x in tensors.items() if key in arrays]
-    agree(text_digest(repr((arrays, metadata, sorted(tensors)))), f"what to load from {path}", "use one file and state")
+    path, reader = common_path(path), CheckedReader()
+    with ExitStack() as stack:
+        with together(f"read {path}"):
+            file = stack.enter_context(open(path, "rb"))
+            arrays, metadata = read_header(file, path, verify)
+            random, positions, values = _sections(metadata, path)
+            records = parse_records(metadata.get(_OPTIMIZERS, "[]"), arrays, path)
+            contents = Contents(state, rename)
+        described = repr((arrays, metadata, [(keys, x._value.type.digest) for keys, x in contents.tensors]))
+        agree(text_digest(described), f"what to load from {path}", "use one file and state")
+        checksums = parameter_checksums(contents, arrays.__contains__) if records else {}
+        with together(f"read {path}"):
+            matching = Matching(file, path, arrays, contents)
+            for optimizer in contents.optimizers:
+                matching.add(optimizer, records, checksums)
+            tensors = _wanted(contents, arrays, matching)
+            wanted = {key: (x.dtype, tuple(x.shape)) for key, x in tensors}
+            check_fit(
+                path, wanted, {k: a for k, a in arrays.items() if k in wanted or k not in matching.passed_over}, strict
+            )
+            _check_loaders(path, contents, positions, strict)
+            if verify and metadata.get(_METADATA_CHECKSUM) not in (None, _metadata_checksum(metadata)):
+                raise FormatError(
+                    f"{path} is damaged: wrong checksum of the {_PREFIX}* entries of its metadata; nothing has been "
+                    "loaded. Use another copy or, to take the data as it is, pass verify=False"
+                )
+            new = [(x, reader.read(file, key, arrays[key], x._value.type)) for key, x in tensors if key in arrays]
+    reader.verify(path, "pass verify=False")
+    if matching.guessed and now.engine.rank == 0:
+        warnings.warn(
+            f"{path} does not say which optimizer state belongs to which of {listed(matching.guessed)}, so it goes by "
+            "position, which is right only if they are in the same order as when it was saved. Save the model in the "
+            "same call as its optimizer to have state matched by name",
+            stacklevel=2,
+        )
+    new += [(x, lazy_state(x._value.type)) for x in matching.cleared]
     stream = draws.stream()
     install(new + [(stream[name], holding(stream[name]._value.type, np.array(n), n)) for name, n in random.items()])
     for key in positions.keys() & contents.loaders.keys():
         contents.loaders[key].load_state_dict(positions[key])
     return values
+
+
+def _wanted(contents: Contents, arrays: Mapping[str, Stored], matching: Matching) -> list[tuple[str, Tensor]]:
+    """Each tensor to fill, with its key: for a tied one, the first that the file has."""
+    own = [(next((key for key in keys if key in arrays), keys[0]), x) for keys, x in contents.tensors]
+    return [(found, x) for key, x in own if (found := matching.keys.get(id(x), key)) is not None]
 
 
 def install(new: list[tuple[Tensor, Value]]) -> None:
@@ -96,9 +144,9 @@ def install(new: list[tuple[Tensor, Value]]) -> None:
 def _sections(metadata: dict[str, str], path: Path) -> list[dict[str, Any]]:
     """The random stream, the loaders and the JSON values. Files of other tools have none."""
     version = metadata.get(f"{_PREFIX}format_version", str(FORMAT_VERSION))
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise FormatError(
-            f"{path} has format version {version[:20]}, and this mpipar reads version {FORMAT_VERSION}; upgrade mpipar"
+            f"{path} has format version {version[:20]}, and this mpipar reads up to {FORMAT_VERSION}; upgrade mpipar"
         )
     try:
         sections = [dict(json.loads(metadata.get(_PREFIX + name, "{}")).items()) for name in _SECTIONS]

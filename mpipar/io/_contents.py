@@ -12,7 +12,7 @@ from mpipar.io._errors import listed
 from mpipar.io._loader import DataLoader
 from mpipar.io._safetensors import METADATA
 from mpipar.nn._module import Module, members
-from mpipar.optim._optimizer import Optimizer
+from mpipar.optim._optimizer import Optimizer, StateDict
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 _FILLED_IN_PLACE = Tensor | Module | Optimizer | DataLoader
@@ -25,26 +25,37 @@ class Contents:
         if not isinstance(state, Module | Optimizer | DataLoader | Mapping):
             raise DTypeError(f"state is a Module or a dict, such as {{'x': x}}, not a {type(state).__name__}")
         self.loaders: dict[str, DataLoader] = {}
+        self.optimizers: list[Optimizer] = []
         self.values: dict[str, Any] = {}
         """The JSON values, nested as they were."""
         self._paths: dict[str, Tensor] = {}
         self._visit(state, (), self.values)
-        self.tensors = _by_tensor(self._paths, rename)
+        self._by_id = _by_tensor(self._paths, rename)
+        self.tensors = list(self._by_id.values())
         """Each tensor once, with its keys in the file: a tied one has several."""
+
+    def keys_of(self, tensor: Tensor) -> list[str]:
+        """A tensor's keys in the file. It has none if it is not in the state, or if `rename` leaves it out."""
+        return self._by_id[id(tensor)][0] if id(tensor) in self._by_id else []
 
     def _visit(self, item: Any, path: tuple[str, ...], values: dict[str, Any]) -> None:
         dotted = ".".join(path)
+        if isinstance(item, StateDict):
+            item = item.unedited_source() or item
         if isinstance(item, DataLoader):
             self.loaders[dotted] = item
         elif isinstance(item, Tensor):
             if self._paths.setdefault(dotted, item) is not item:
                 raise ArgumentError(f"two tensors of the state have the path {dotted!r}; give one another name")
-        elif isinstance(item, Module | Optimizer):
+        elif isinstance(item, Optimizer):
+            if not any(item is other for other in self.optimizers):
+                self.optimizers.append(item)
+            self._visit(item._tensors(used=False) | dict(item.state_dict()), path, values)
+        elif isinstance(item, Module):
             own = item.state_dict()
             self._visit(own, path, values)
-            if isinstance(item, Module):
-                saved = set(map(id, own.values()))
-                self._visit({key: x for key, x in members(item) if id(x) in saved}, path, values)
+            saved = set(map(id, own.values()))
+            self._visit({key: x for key, x in members(item) if id(x) in saved}, path, values)
         else:
             for key, child in _children(item):
                 name = str(key)
@@ -83,7 +94,7 @@ def as_json(item: Any, path: str) -> Any:
         ) from None
 
 
-def _by_tensor(paths: dict[str, Tensor], rename: Rename) -> list[tuple[list[str], Tensor]]:
+def _by_tensor(paths: dict[str, Tensor], rename: Rename) -> dict[int, tuple[list[str], Tensor]]:
     if isinstance(rename, Mapping):
         if unknown := [repr(path) for path in rename if path not in paths]:
             raise ArgumentError(f"rename maps paths of the state to keys of the file, and {listed(unknown)} is no path")
@@ -98,4 +109,4 @@ def _by_tensor(paths: dict[str, Tensor], rename: Rename) -> list[tuple[list[str]
         if not isinstance(key, str) or key == METADATA or owners.setdefault(key, tensor) is not tensor:
             raise ArgumentError(f"{path!r} cannot have the key {key!r}; each tensor needs a string of its own")
         found.setdefault(id(tensor), ([], tensor))[0].append(key)
-    return list(found.values())
+    return found

@@ -9,9 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from mpipar._base.errors import Error
+from mpipar._graph.context import now
 from mpipar.io._atomic import replace_file
 from mpipar.io._errors import FormatError, MissingFileError
-from mpipar.io._together import PathLike, by_rank_zero, common_path
+from mpipar.io._together import PathLike, by_rank_zero, common_path, revalidate
 
 
 class MissingExtraError(Error, ImportError):
@@ -29,9 +30,11 @@ def hub_package(name: str) -> ModuleType:
 def model_folder(name_or_folder: PathLike, patterns: Sequence[str]) -> Path:
     """The folder itself or, for a name, that of the Hub's cache into which rank 0 has downloaded these files."""
     path = common_path(name_or_folder)
-    return by_rank_zero(
+    folder = by_rank_zero(
         lambda: path if path.is_dir() else _download(os.fspath(name_or_folder), patterns), f"get {path}"
     )
+    revalidate(folder)
+    return folder
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
@@ -68,5 +71,5 @@ def write_into(folder: PathLike, name: str, text: str) -> Path:
     """Write a small file of a model's folder, which is made if need be, and return the folder."""
     path = common_path(folder)
     by_rank_zero(lambda: path.mkdir(parents=True, exist_ok=True), f"make the folder {path}")
-    replace_file(path / name, text.encode())
+    replace_file(path / name, [] if now.engine.rank else [(0, text.encode())])
     return path

@@ -15,7 +15,7 @@ from mpipar._sharding.placements import Placements
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.operands import Operand, as_shape, as_tensor
 from mpipar._tensor.tensor import Tensor, wrap
-from mpipar.io._blocks import Stored, read_value, write_tensors
+from mpipar.io._blocks import Stored, read_value, values_to_write, write_values
 from mpipar.io._errors import FormatError
 from mpipar.io._together import PathLike, agree, common_path, together
 
@@ -46,7 +46,7 @@ def _read_header(file: BinaryIO, path: Path) -> Stored:
 
 
 def save_npy(path: PathLike, x: Operand, *, order: str = "C", byteorder: str = "=") -> None:
-    """Write `x` as a .npy file, atomically. Each rank writes only its block.
+    """Write `x` as a .npy file, atomically. No rank gathers it.
 
     Args:
         path: The file. No suffix is added.
@@ -62,4 +62,4 @@ def save_npy(path: PathLike, x: Operand, *, order: str = "C", byteorder: str = "
     stored, head = Stored(0, x.dtype.newbyteorder(byteorder), tuple(x.shape), order == "F"), io.BytesIO()
     fields = {"descr": stored.dtype.str, "fortran_order": stored.fortran, "shape": stored.shape}
     npy.write_array_header_1_0(head, fields)
-    write_tensors(path, head.getvalue(), [(stored, x)])
+    write_values(path, head.getvalue(), values_to_write(path, [(stored, x)]))

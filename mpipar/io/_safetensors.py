@@ -1,42 +1,70 @@
-"""The header of a safetensors file. The `safetensors` package neither tells where a tensor lies nor writes a part."""
+"""safetensors files. The `safetensors` package neither tells where a tensor lies nor writes a part."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._sharding.layout import Shape
-from mpipar.io._blocks import Stored
+from mpipar._tensor.tensor import Tensor
+from mpipar.io._blocks import Stored, checksums_of, values_to_write, write_values
+from mpipar.io._checksums import MODULUS
 from mpipar.io._errors import FormatError, listed
+from mpipar.io._together import together
 
 METADATA = "__metadata__"
+CHECKSUMS = "mpipar.checksums"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _NAMES = {dtype: dtypes.short_name(dtype).upper() for dtype in dtypes.SUPPORTED}
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
 
-def make_header(
-    arrays: Mapping[str, tuple[np.dtype, Shape]], metadata: Mapping[str, str]
-) -> tuple[bytes, dict[str, Stored]]:
-    """The start of a file of such arrays, and where each lies after it. The widest go first, so all are aligned."""
-    entries: dict[str, Any] = {METADATA: dict(metadata)}
+class Entry(NamedTuple):
+    """A tensor, as the part from `column` on of the array `key`, which has `shape`."""
+
+    tensor: Tensor
+    key: str
+    shape: Shape
+    column: int = 0
+
+
+def write_file(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str]) -> None:
+    """Replace `path` by the arrays that `entries` make up, with their checksums and rank 0's `metadata`."""
     places, end = {}, 0
+    arrays = {entry.key: (entry.tensor.dtype, entry.shape) for entry in entries}
     for key, (dtype, shape) in sorted(arrays.items(), key=lambda item: (-item[1][0].itemsize, item[0])):
-        places[key] = Stored(end, dtype, shape)
+        places[key] = Stored(end, dtype, shape)  # the widest go first, so all are aligned
         end += places[key].nbytes
-        entries[key] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": [places[key].offset, end]}
+    parts = values_to_write(path, [(places[key]._replace(column=column), x) for x, key, _, column in entries])
+    sums = dict.fromkeys(places, 0)
+    for entry, addend in zip(entries, checksums_of(parts)):
+        sums[entry.key] += addend
+    checksums = json.dumps({key: f"{total % MODULUS:016x}" for key, total in sums.items()})
+    with together(f"write {path}"):
+        head = _header(places, {**metadata, CHECKSUMS: checksums})
+    write_values(path, head, parts)
+
+
+def _header(places: Mapping[str, Stored], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, Any] = {METADATA: metadata}
+    for key, at in places.items():
+        entries[key] = {
+            "dtype": _NAMES[at.dtype],
+            "shape": at.shape,
+            "data_offsets": [at.offset, at.offset + at.nbytes],
+        }
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % 64)
     if len(text) > _MAX_HEADER_BYTES:
         raise FormatError(f"a header may have {_MAX_HEADER_BYTES:,} bytes, not {len(text):,}; save big data as tensors")
-    return len(text).to_bytes(8, "little") + text, places
+    return len(text).to_bytes(8, "little") + text
 
 
-def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+def read_header(file: BinaryIO, path: Path, checksums: bool = True) -> tuple[dict[str, Stored], dict[str, str]]:
     """The arrays and the metadata of an open file. No size is believed before it is checked against the file's."""
     size, lead = os.fstat(file.fileno()).st_size, file.read(9)
     length = int.from_bytes(lead[:8], "little")
@@ -62,7 +90,16 @@ def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, Stored], dict[str
         end += stored.nbytes
     if end != size:
         raise FormatError(f"{path} is damaged: {size - end:,} bytes follow its last tensor")
+    if checksums:
+        arrays |= {key: arrays[key]._replace(checksum=n) for key, n in _checksums(metadata, path) if key in arrays}
     return arrays, metadata
+
+
+def _checksums(metadata: Mapping[str, str], path: Path) -> list[tuple[str, int]]:
+    try:
+        return [(key, int(text, 16)) for key, text in json.loads(metadata.get(CHECKSUMS, "{}")).items()]
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise FormatError(f"{path} is damaged: the {CHECKSUMS} entry of its metadata cannot be read") from None
 
 
 def _stored(entry: Any, start: int, name: str) -> Stored:

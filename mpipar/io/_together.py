@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,8 +53,24 @@ def agree(item: object, what: str, cure: str) -> None:
 
 
 def common_path(path: PathLike) -> Path:
-    """`path`, which every rank must have passed."""
+    """`path`, which every rank must have passed. What any rank did to it before this call is visible to all."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"expected the path of a file, not {type(path).__name__}")
     agree(os.path.normpath(path), "the path of a file", "pass the same path on every rank")
-    return Path(path).expanduser()
+    path = Path(path).expanduser()
+    revalidate(path)
+    return path
+
+
+def revalidate(path: Path) -> None:
+    """Make this host look `path` up afresh, after another host may have created or replaced it.
+
+    An NFS client remembers for up to a minute that a name is absent, or which file it stands for. It forgets that
+    when it sees that the folder has changed, and close-to-open consistency makes it check whenever a folder is opened.
+    """
+    for resolve in Path.absolute, os.path.realpath:  # the links on the way first, then where they lead
+        with suppress(OSError):
+            resolved = Path(resolve(path))
+            for folder in (*reversed(resolved.parents), resolved):
+                with suppress(OSError):
+                    os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))

@@ -5,17 +5,17 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from mpipar._tensor.tensor import Tensor
 from mpipar._tensor.world import rank
-from mpipar.io._blocks import Stored, read_value, write_tensors
+from mpipar.io._blocks import CheckedReader, Stored
 from mpipar.io._checkpoint import check_fit, install
 from mpipar.io._errors import FormatError, MissingFileError, listed
 from mpipar.io._hub import model_folder, read_json, write_into
-from mpipar.io._safetensors import make_header, read_header
+from mpipar.io._safetensors import CHECKSUMS, Entry, read_header, write_file
 from mpipar.io._together import PathLike, by_rank_zero, together
 from mpipar.models._config import CONFIG, config_text
 
@@ -39,26 +39,17 @@ _MASKS = re.compile(r".*\.attn\.(masked_)?bias")
 _OWN_MODULES = ("wte", "wpe", "h", "ln_f", "lm_head")
 
 
-class _Weight(NamedTuple):
-    """A tensor of ours, as the part from `column` on of their array `key`, which has `shape`."""
-
-    tensor: Tensor
-    key: str
-    shape: tuple[int, ...]
-    column: int
-
-
-def _weights(state: Mapping[str, Tensor]) -> Iterator[_Weight]:
+def _weights(state: Mapping[str, Tensor]) -> Iterator[Entry]:
     for path, tensor in state.items():
         *owner, layer, kind = path.split(".")
         if layer not in _LAYERS:
             raise FormatError(f"GPT-2 has no place for {path!r}; use mp.save and mp.load for a model that has more")
         key = f"{f'h.{owner[1]}.' if owner[:1] == ['blocks'] else ''}{_LAYERS[layer]}.{kind}"
         parts, index = (len(_FUSED), _FUSED.index(layer)) if layer in _FUSED else (1, 0)
-        yield _Weight(tensor, key, (*tensor.shape[:-1], parts * tensor.shape[-1]), index * tensor.shape[-1])
+        yield Entry(tensor, key, (*tensor.shape[:-1], parts * tensor.shape[-1]), index * tensor.shape[-1])
 
 
-def _arrays(weights: list[_Weight]) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+def _arrays(weights: list[Entry]) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
     return {weight.key: (weight.tensor.dtype, weight.shape) for weight in weights}
 
 
@@ -122,16 +113,17 @@ class WeightFiles:
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Fill a GPT's `state_dict`. Each rank reads its blocks straight from the files."""
-        folder, arrays = self._folder, self._arrays
+        folder, arrays, reader = self._folder, self._arrays, CheckedReader()
         with together(f"read {folder}"), ExitStack() as stack:
             opened = {path: stack.enter_context(open(path, "rb")) for path in set(self._paths.values())}
             files: dict[str, BinaryIO] = {key: opened[path] for key, path in self._paths.items()}
             weights = list(_weights(state))
             check_fit(folder, _arrays(weights), arrays, strict=True)
             new = [
-                (tensor, read_value(files[key], arrays[key]._replace(column=column), tensor._value.type))
+                (tensor, reader.read(files[key], key, arrays[key]._replace(column=column), tensor._value.type))
                 for tensor, key, _, column in weights
             ]
+        reader.verify(folder, f"write the file again without the entry {CHECKSUMS} of its metadata")
         install(new)
 
 
@@ -157,6 +149,4 @@ def _weight_files(name_or_folder: PathLike, candidates: list[str]) -> tuple[Path
 def save_folder(folder: PathLike, config: dict[str, Any], state: Mapping[str, Tensor]) -> None:
     """Write the files from which `transformers` makes a GPT2LMHeadModel."""
     weights = [w if w.key == _HEAD else w._replace(key=_PREFIX + w.key) for w in _weights(state)]
-    head, places = make_header(_arrays(weights), {"format": "pt"})
-    parts = [(places[key]._replace(column=column), tensor) for tensor, key, _, column in weights]
-    write_tensors(write_into(folder, CONFIG, config_text(config)) / _WEIGHTS, head, parts)
+    write_file(write_into(folder, CONFIG, config_text(config)) / _WEIGHTS, weights, {"format": "pt"})

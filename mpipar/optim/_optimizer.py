@@ -1,16 +1,17 @@
 """What all optimizers share: parameter groups, state, and splitting the update over an axis."""
 
 import math
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, DTypeError
+from mpipar._base.errors import ArgumentError, DTypeError, TraceError
 from mpipar._graph.context import now, setting
 from mpipar._graph.primitive import move
+from mpipar._graph.value import Value
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._sharding.zero import split_over
 from mpipar._tensor.creation import filled
@@ -18,8 +19,13 @@ from mpipar._tensor.state import assign, assign_all, gradient_layout, relayout
 from mpipar._tensor.tensor import Tensor, put_off, read, wrap
 
 
+def lazy_state(type: TensorType, number: float = 0) -> Value:
+    """A value filled with `number`, which takes no memory until it is first read."""
+    return put_off(type, lambda type: filled(type, number))
+
+
 def _state(type: TensorType, number: float = 0) -> Tensor:
-    return wrap(put_off(type, lambda type: filled(type, number)))
+    return wrap(lazy_state(type, number))
 
 
 class Group(MutableMapping[str, Any]):
@@ -38,7 +44,7 @@ class Group(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
-            raise ArgumentError("a group's parameters are fixed; make a new optimizer")
+            raise ArgumentError("a group's parameters are fixed; use add_param_group, or make a new optimizer")
         if key == "lr":
             assign(self._rate, value if isinstance(value, Tensor) else _rate(value))
         else:
@@ -61,6 +67,25 @@ def _rate(lr: Any) -> float:
     return float(lr)
 
 
+class StateDict(dict[str, Tensor]):
+    """What `Optimizer.state_dict` returns. Unless it is edited, `save` and `load` treat it as the optimizer itself."""
+
+    optimizer: "Optimizer | None" = None
+    original: Mapping[str, Tensor] = {}
+
+    def __missing__(self, key: str) -> Tensor:
+        """The zeros that a frozen parameter would start from."""
+        return (self.optimizer._tensors(used=False) if self.optimizer and key not in self.original else {})[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a copy holds the tensors alone
+
+    def unedited_source(self) -> "Optimizer | None":
+        """The optimizer, if the entries are still those that it gave."""
+        same = self.keys() == self.original.keys() and all(self[key] is x for key, x in self.original.items())
+        return self.optimizer if same else None
+
+
 class Optimizer:
     """Base class of the optimizers. State is float32 for parameters in half precision."""
 
@@ -69,26 +94,52 @@ class Optimizer:
         self.param_groups: list[Group] = []
         self._shares: list[float] = []
         self._states: dict[Tensor, dict[str, Tensor]] = {}
-        for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+        self._defaults, self._shard_over, self._group_count = defaults, shard_over, 0
+        self._add_groups(given if given and isinstance(given[0], dict) else [{"params": given}])
+        if not self._states:
+            raise ArgumentError("the optimizer got no parameters; a generator of them can be used only once")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train more parameters from now on. Compiled steps trace again.
+
+        Args:
+            param_group: `params`, and the settings in which they differ from the constructor's arguments.
+        """
+        if now.engine.records and now.engine.root is not now.engine:
+            raise TraceError("add_param_group cannot be called under jit; call it between two steps")
+        self._add_groups([param_group])
+
+    def _add_groups(self, given: list[dict[str, Any]]) -> None:
+        """Nothing changes unless all the groups are valid."""
+        groups, shares, default_rate = [], [], self._defaults["lr"]
+        states: dict[Tensor, dict[str, Tensor]] = {}
+        for group in given:
+            if not isinstance(group, dict) or "params" not in group:
+                raise ArgumentError("a parameter group is a dict, such as {'params': layer.parameters(), 'lr': 0.1}")
             members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-            settings = defaults | {key: value for key, value in group.items() if key != "params"}
+            settings = self._defaults | {key: value for key, value in group.items() if key != "params"}
             self._check(settings)
-            self.param_groups.append(Group(members, settings))
-            self._shares.append(settings["lr"] / defaults["lr"] if defaults["lr"] else 1.0)
+            groups.append(Group(members, settings))
+            shares.append(settings["lr"] / default_rate if default_rate else 1.0)
             for parameter in members:
                 if not isinstance(parameter, Tensor) or (parameter.requires_grad and parameter._value.owner is None):
                     raise DTypeError(f"an optimizer takes leaf tensors, such as model.parameters(), not {parameter!r}")
-                if parameter in self._states:
+                if parameter in self._states or parameter in states:
                     raise ArgumentError(f"{parameter._value.type} was given twice, and would be updated twice")
-                self._states[parameter] = {}
-        if not self._states:
-            raise ArgumentError("the optimizer got no parameters; a generator of them can be used only once")
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        for parameter in parameters:
-            split_over(parameter._value.type, shard_over)  # refuse before anything has changed
-        for parameter in parameters:
-            parameter._shard_over = shard_over
-        self.state_dict()  # the state belongs to this world, though it takes no memory until it is used
+                split_over(parameter._value.type, self._shard_over)
+                states[parameter] = {}
+        for parameter in states:
+            parameter._shard_over = self._shard_over
+        self.param_groups += groups
+        self._shares += shares
+        self._states |= states
+        self._group_count = len(self.param_groups)
+        list(self._all_state())  # the state belongs to this world, though it takes no memory until it is used
+
+    def _groups(self) -> list[Group]:
+        """`param_groups`, read so that a compiled step notices one more."""
+        now.engine.touch(self, "_group_count")
+        return self.param_groups
 
     @property
     def lr(self) -> float:
@@ -97,12 +148,12 @@ class Optimizer:
 
     @lr.setter
     def lr(self, rate: Any) -> None:
-        for group, share in zip(self.param_groups, self._shares):
+        for group, share in zip(self._groups(), self._shares):
             group["lr"] = (rate if isinstance(rate, Tensor) else _rate(rate)) * share
 
     def zero_grad(self) -> None:
         """Drop the gradients."""
-        for group in self.param_groups:
+        for group in self._groups():
             for parameter in group["params"]:
                 parameter.grad = None
 
@@ -110,7 +161,7 @@ class Optimizer:
         """Update each parameter that has a gradient."""
         updated, values = [], []
         with setting(taping=False, stage=None):
-            for group in self.param_groups:
+            for group in self._groups():
                 for parameter in group["params"]:
                     if (gradient := parameter.grad) is None:
                         continue
@@ -126,11 +177,33 @@ class Optimizer:
         assign_all(updated, values, "updated parameters")
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The tensors themselves: `state.N.name` for the Nth parameter, and `lr.N` for the Nth group."""
-        pairs = [(parameter, group) for group in self.param_groups for parameter in group["params"]]
-        states = enumerate(self._state_of(parameter, group) for parameter, group in pairs)
-        found = {f"state.{index}.{name}": tensor for index, state in states for name, tensor in state.items()}
-        return found | {f"lr.{index}": group._rate for index, group in enumerate(self.param_groups)}
+        """The tensors themselves: `state.N.name` for the Nth parameter, and `lr.N` for the Nth group.
+
+        A frozen parameter is not listed, unless it has been updated before.
+        """
+        rates = {f"lr.{index}": group._rate for index, group in enumerate(self.param_groups)}
+        found = StateDict(self._tensors(used=True) | rates)
+        found.optimizer, found.original = self, dict(found)
+        return found
+
+    def _tensors(self, used: bool) -> dict[str, Tensor]:
+        """By key, the state of the parameters that have any or, without `used`, the lazy zeros of the others."""
+        return {
+            f"state.{index}.{name}": tensor
+            for index, (_, parameter, state) in enumerate(self._all_state())
+            if self._has_state(parameter) == used
+            for name, tensor in state.items()
+        }
+
+    def _all_state(self) -> Iterator[tuple[int, Tensor, dict[str, Tensor]]]:
+        """Each parameter, between the index of its group and its state."""
+        for index, group in enumerate(self._groups()):
+            for parameter in group["params"]:
+                yield index, parameter, self._state_of(parameter, group)
+
+    def _has_state(self, parameter: Tensor) -> bool:
+        """Whether it is trainable, or its state has been used and so is more than lazy zeros."""
+        return parameter.requires_grad or any(x._value.make is None for x in self._states[parameter].values())
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """Zeros at first, and laid out as the parameter's gradient is now."""
