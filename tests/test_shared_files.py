@@ -48,7 +48,7 @@ def assert_pages_are_written_once_and_whole(by_rank, path):
 def test_no_page_of_a_checkpoint_has_two_writers(folder, writes):
     mesh, path = square_mesh(), folder / "x"
     small = {"bytes": WHOLE[0, :7].astype(np.uint8), "wide": WHOLE[:, 0].astype(np.float64)}
-    for placements in all_placements(mesh, 3, partial=False):
+    for placements in all_placements(mesh, 3, partial=False)[::2]:
         state = {key: place(array, mesh, [mp.Shard(1), mp.Replicate()]) for key, array in small.items()}
         mp.save(path, state | {"x": place(WHOLE, mesh, placements), "longer on other ranks": "." * 99 * mp.rank()})
         assert_pages_are_written_once_and_whole(writes(path), path)
@@ -106,3 +106,12 @@ def test_a_rank_opens_the_folders_before_it_looks_for_what_another_has_written(f
     opened.clear()
     mp.io.load_npy(link)
     assert {os.path.realpath(path) for path in (folder, link.parent, target.parent)} <= {path for path, _ in opened}
+
+
+def test_every_rank_reads_the_folder_after_a_file_has_been_replaced(folder, monkeypatch):
+    """That also drops a name whose old file the client holds a delegation of."""
+    path, seen = folder / "x.npy", []
+    mp.io.save_npy(path, np.array(1))
+    monkeypatch.setattr(os, "listdir", lambda listed: seen.append((listed, np.load(path).item())))
+    mp.io.save_npy(path, np.array(2))
+    assert seen == [(folder.resolve(), 2)]

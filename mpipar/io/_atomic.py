@@ -36,8 +36,13 @@ def replace_file(path: Path, extents: Iterable[tuple[int, np.ndarray | bytes]]) 
             except OSError:
                 deque(remaining, maxlen=0)  # making the extents may be collective, and the other ranks go on
                 raise
-        by_rank_zero(lambda: _publish(draft, target), doing)
+        replaced = by_rank_zero(lambda: _publish(draft, target), doing)
         revalidate(target)
+        if replaced:
+            # A mount that holds an NFSv4 delegation of the old file trusts its name until it reads the folder, and
+            # the server recalls no delegation if the rename came from another mount with the same client ID.
+            with suppress(OSError):
+                os.listdir(target.parent)
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -65,7 +70,9 @@ def _begin(path: Path) -> tuple[Path, Path]:
     return target, draft
 
 
-def _publish(draft: Path, target: Path) -> None:
+def _publish(draft: Path, target: Path) -> bool:
+    """Rename the draft, and say whether that replaced a file."""
+    replaced = target.exists()
     with suppress(OSError):
         shutil.copymode(target, draft)
     os.replace(draft, target)
@@ -75,3 +82,4 @@ def _publish(draft: Path, target: Path) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+    return replaced
