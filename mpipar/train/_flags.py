@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(description="Train a GPT on any number of ranks: mpirun -n 8 python train.py")
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="text to train on (default: Python's reference manual)")
-    add("--encoding", help="of --data, if it is not Unicode, such as cp1252")
+    add("--encoding", help="of --data, such as cp1252 (default: UTF-8, or as its byte-order mark says)")
     add("--pretrained", metavar="NAME", help="fine-tune this GPT-2: a Hugging Face name or a folder")
     for name, (default, text) in _COUNTS.items():
         add(
