@@ -66,9 +66,10 @@ def for_arithmetic(*operands: Operand, floating: bool = False) -> tuple[list[Val
 
 
 def for_comparison(*operands: Operand) -> list[Value]:
-    """The operands in a dtype that rounds no integer tensor, and no scalar to half precision.
+    """The operands in a dtype that rounds no integer tensor.
 
-    No dtype holds both uint64 and a signed integer, so those keep their own.
+    As in NumPy and PyTorch a scalar is rounded, so that `float16(0.1) == 0.1`, but never to 0 or infinity. No dtype
+    holds both uint64 and a signed integer, so those keep their own.
     """
     items, dtype = _common_dtype(operands)
     has_floats = (isinstance(x, float) or getattr(x, "dtype", None) in dtypes.FLOATS for x in items)
@@ -76,7 +77,15 @@ def for_comparison(*operands: Operand) -> list[Value]:
         return [x if isinstance(x, Value) else as_value(x) for x in items]
     if dtype in dtypes.FLOATS and any(isinstance(x, Value) and x.dtype in dtypes.INTEGERS for x in items):
         dtype = dtypes.float64
+    if dtype in dtypes.HALVES:
+        items = [x if isinstance(x, Value) else _rounded_in_range(x, dtype) for x in items]
     return _unrounded(items, dtype)
+
+
+def _rounded_in_range(number: Any, half: np.dtype) -> Any:
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(float(number), half))
+    return rounded if 0 < abs(rounded) < np.inf else number
 
 
 def _common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[list[Any], np.dtype]:
