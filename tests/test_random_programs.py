@@ -5,12 +5,12 @@ import mpipar as mp
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("batch", range(5))
+@pytest.mark.parametrize("batch", range(3))
 def test_random_programs_agree_with_numpy(batch):
-    """Each rank count gets its own 100 programs."""
+    """Each rank count gets its own 60 programs. All run eagerly, and four in five also through C."""
     first = 1000 * mp.world_size() + 20 * batch
     for seed in range(first, first + 20):
-        check_program(seed, compiled=seed % 5 == 0)
+        check_program(seed, compiled=seed % 5 != 0)
 
 
 def test_the_comparison_notices_a_wrong_gradient(monkeypatch):
