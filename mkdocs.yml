@@ -43,6 +43,7 @@ nav:
   - tutorial.md
   - Guides:
       - parallelism.md
+      - jit.md
       - operators.md
       - strategies.md
       - precision.md

@@ -18,7 +18,8 @@ def job_environment(**more):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }
-    return kept | open_mpi | {key: str(value) for key, value in more.items()}
+    strict = {"PYTHONWARNINGS": "error:mpipar runs on NumPy"}
+    return kept | open_mpi | strict | {key: str(value) for key, value in more.items()}
 
 
 def run_job(ranks, *arguments, timeout=180, cwd=None, **environment):

@@ -150,7 +150,7 @@ def test_a_compiler_that_is_killed_runs_again_with_the_same_flags(tmp_path, monk
 
 
 def test_bad_source_does_not_condemn_the_compiler():
-    with pytest.raises(cache.BuildError, match="error"):
+    with pytest.raises(cache.RejectedSourceError, match="error"):
         cache.build(["this is not C"])
     assert answer(build(12)) == 12
 
@@ -161,7 +161,7 @@ def test_a_job_without_a_compiler_warns_once_and_is_right(tmp_path, compiler):
         x = mp.shard_tensor(np.arange(7.0), mp.make_mesh(x=-1), [mp.Shard(0)])
         mp.print([mp.jit(lambda x: (x * k + 1).sum())(x).item() for k in (2, 3)])
     """
-    job = run_script(2, tmp_path, source, CC=compiler)
+    job = run_script(2, tmp_path, source, CC=compiler, PYTHONWARNINGS="")
     assert (job.returncode, job.stdout, job.stderr.count("runs on NumPy")) == (0, "[49.0, 70.0]\n", 1), job.stderr
 
 
@@ -173,5 +173,19 @@ def test_one_rank_without_a_compiler_keeps_replicas_identical(tmp_path):
         result = mp.jit(mp.gelu)(np.linspace(-4, 4, 1000, dtype=np.float32))
         mp.tensor(result.local)  # raises unless the ranks have the same bits
     """
-    job = run_script(2, tmp_path, source)
+    job = run_script(2, tmp_path, source, PYTHONWARNINGS="")
     assert (job.returncode, job.stderr.count("no-such-compiler")) == (0, 1), job.stderr
+
+
+def test_generated_code_that_one_rank_cannot_compile_raises_on_all(tmp_path):
+    source = """
+        import os
+        if mp.rank() == 1:
+            os.environ["CC"] = "cc -Dsmaller=1"
+        try:
+            mp.jit(mp.gelu)(np.ones(3))
+        except mp.Error as error:
+            print("bug in mpipar" in str(error), end=" ")
+    """
+    job = run_script(2, tmp_path, source)
+    assert (job.returncode, job.stdout.split()) == (0, ["True", "True"]), job.stderr

@@ -2,11 +2,13 @@
 
 import os
 import sys
+import sysconfig
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # The bundled models and trainer are written as a user would write them, so their lines are the ones to show.
 _USER_LIKE = (_PACKAGE + "models", _PACKAGE + "train")
+_LIBRARIES = (_PACKAGE, "<frozen", *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib")))
 _is_internal: dict[str, bool] = {}
 
 
@@ -14,6 +16,11 @@ def user_line() -> str:
     """`file:line` of the innermost caller outside mpipar."""
     frame = user_frame()
     return "<unknown>:0" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def is_library_file(name: str) -> bool:
+    """Whether a source file belongs to mpipar, to Python or to an installed package."""
+    return name.startswith(_LIBRARIES)
 
 
 def user_frame() -> FrameType | None:

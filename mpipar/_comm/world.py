@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,8 @@ _UNCOMPARED_CALLS = 512
 """Ranks compare their histories after this many calls at the latest, which bounds the journal."""
 _CONTROL_WIDTH = 2
 """Every control message has one size, so that two which pair up by mistake are still a valid MPI call."""
+
+Raised = TypeVar("Raised", bound=BaseException)
 
 _name_digest = lru_cache(maxsize=256)(text_digest)
 
@@ -140,6 +142,25 @@ class World:
         requests += [self.comm.Isend(array.reshape(-1).view(np.uint8), peer, tag) for array, peer in sends]
         self.wait(_Requests(requests, [peer for _, peer in (*receives, *sends)]))
 
+    def first_error(self, error: Raised | None, what: str) -> Raised | None:
+        """The `error` of the first rank that has one, for all ranks to raise. That rank keeps its traceback."""
+        if not self.extremes([error is not None], what)[1][0]:
+            return None
+        errors = self.share(error, what)
+        first = next(rank for rank, found in enumerate(errors) if found is not None)
+        return error if first == self.rank else errors[first]
+
+    def start_vote(self, yes: bool) -> "_Comparison":
+        """Start finding out whether any rank says yes, as part of the call that has begun last."""
+        vote = _Comparison(self, [yes])
+        self.in_flight[vote] = None
+        return vote
+
+    def any_voted(self, vote: "_Comparison") -> bool:
+        """Wait for a vote, and give its result."""
+        self.in_flight.pop(vote, None)
+        return bool(self._finish(vote)[1][0])
+
     def group(self, ranks: tuple[int, ...]) -> Any:
         """An mpi4py communicator of `ranks`, all of which must ask. Cached: MPI has only about 2,000 to give."""
         if ranks not in self._groups:
@@ -215,15 +236,16 @@ class World:
                 f"{user_line()} communicates in a forked child of rank {self.rank}, which has no place in the job; "
                 "hand the child NumPy arrays, or start it with the 'spawn' method"
             )
-        both = np.zeros((2, 1 + _CONTROL_WIDTH), np.int64)
-        both[0, : 1 + len(numbers)] = [self.history, *numbers]
-        both[1] = ~both[0]
-        self._wait(_Collective(self.comm.Iallreduce(self.MPI.IN_PLACE, both, self.MPI.MAX), self.size), status)
-        greatest, least = both[0].tolist(), (~both[1]).tolist()
+        extremes = self._finish(_Comparison(self, numbers), status)
+        self._journal.forget()
+        return extremes
+
+    def _finish(self, comparison: "_Comparison", status: Status | None = None) -> tuple[list[int], list[int]]:
+        self._wait(comparison, status)
+        least, greatest = comparison.extremes()
         if least[0] != greatest[0]:
             self._watchdog.end_job(status or self._waiting())
-        self._journal.forget()
-        return least[1 : 1 + len(numbers)], greatest[1 : 1 + len(numbers)]
+        return least[1:], greatest[1:]
 
     def _waiting(self) -> Status:
         return Status(self.rank, State.WAITS, self._journal.count, self._journal.latest())
@@ -251,12 +273,21 @@ class World:
         self.is_forked, self._room = True, 0
 
 
-class _Collective:
-    def __init__(self, request: Any, size: int) -> None:
-        self.test, self._size = request.Test, size
+class _Comparison:
+    """An all-reduce that finds the extremes of the ranks' histories, and of `numbers`."""
+
+    def __init__(self, world: World, numbers: list[int]) -> None:
+        self._size, self._count = world.size, 1 + len(numbers)
+        both = self._both = np.zeros((2, 1 + _CONTROL_WIDTH), np.int64)
+        both[0, : self._count] = [world.history, *numbers]
+        both[1] = ~both[0]
+        self.test = world.comm.Iallreduce(world.MPI.IN_PLACE, both, world.MPI.MAX).Test
 
     def peers(self) -> range:
         return range(self._size)
+
+    def extremes(self) -> tuple[list[int], list[int]]:
+        return (~self._both[1, : self._count]).tolist(), self._both[0, : self._count].tolist()
 
 
 class _Requests:

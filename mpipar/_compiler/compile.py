@@ -14,10 +14,17 @@ from mpipar._graph.value import Value
 class Compilation:
     """A trace, simplified, fused and scheduled. Up to here nothing depends on the rank."""
 
-    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], donated: dict[int, int], ranks: int) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        donated: dict[int, int],
+        ranks: int,
+        fallible: Sequence[Value],
+    ) -> None:
         self.world_size = ranks
         self._inputs, self._donated = list(inputs), donated
-        self._nodes, self._results = simplify(outputs)
+        self._nodes, self._results = simplify(outputs, fallible)
         replaces = {self._results[output]: self._inputs[index] for output, index in donated.items()}
         self.events = schedule(fuse(self._nodes, self._results), replaces)
 

@@ -46,7 +46,7 @@ def fuse(nodes: Sequence[Value], results: Sequence[Value]) -> list[Step]:
     steps = sorted(dict.fromkeys(home.values()), key=lambda step: max(order[node] for node in step.nodes))
     recomputed = _recomputed(nodes, results, home)
 
-    wanted, live = set(results), []
+    wanted, live = {*results, *(node for node in nodes if node.op and node.op.primitive.may_fail)}, []
     for step in reversed(steps):
         step.outputs = sorted((node for node in step.nodes if node in wanted), key=order.__getitem__)
         if step.outputs:

@@ -51,14 +51,15 @@ def _can_overwrite(call: Call, old: Buffer, new: View) -> bool:
 
 
 def _donate(program: Program) -> None:
-    """Write each new state straight over the old if that is dead by then; otherwise copy it there at the end."""
+    """Write each new state straight over the old if that is dead and nothing can fail; else copy it at the end."""
     first, last = _lifetimes(program)
     for output, index in program.donated.items():
         old, new = program.inputs[index], program.outputs[output]
         born, dead = first.get(new.buffer), last.get(old.buffer, -1)
         if born is None or not new.size:
             continue
-        if dead < born or (dead == born and _can_overwrite(program.calls[born], old.buffer, new)):
+        is_free = dead < born or (dead == born and _can_overwrite(program.calls[born], old.buffer, new))
+        if is_free and born >= program.commit.at:
             new.buffer.slot = old.buffer.slot
         else:
             program.calls.append(Call("copy", program.calls[born].step, [new], [old]))

@@ -71,6 +71,17 @@ class Call:
         return [view.buffer for view in self.inputs + self.outputs] + ([self.scratch] if self.scratch else [])
 
 
+class Commit(NamedTuple):
+    """Where a program has passed all that may fail, on any rank, and starts to write over state."""
+
+    checked: int = 0
+    """The number of calls up to this rank's last that may fail."""
+    at: int = 0
+    """The number of calls before the commit."""
+    is_voted_on: bool = False
+    """Whether a call could fail on only some ranks, so that they must ask each other."""
+
+
 @dataclass(eq=False)
 class Program:
     """What one rank does for one call of a compiled function."""
@@ -86,6 +97,7 @@ class Program:
     inputs: list[View] = field(default_factory=list)
     constants: list[tuple[View, np.ndarray]] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
+    commit: Commit = Commit()
     slots: int = 0
     arena_bytes: int = 0
 

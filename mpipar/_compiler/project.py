@@ -6,12 +6,13 @@ import numpy as np
 
 from mpipar._compiler.fuse import is_final, is_reduction
 from mpipar._compiler.matrices import as_matrices, is_well_formed
-from mpipar._compiler.program import Buffer, Call, Program, View, new_view
-from mpipar._compiler.schedule import events_of
+from mpipar._compiler.program import Buffer, Call, Commit, Program, View, new_view
+from mpipar._compiler.schedule import Event, events_of
 from mpipar._compiler.simplify import is_view
 from mpipar._compiler.steps import Step
 from mpipar._graph.contraction import dot, roles
 from mpipar._graph.movement import reshape, row_major, transpose
+from mpipar._graph.primitive import unpartitioned
 from mpipar._graph.value import Value
 from mpipar._sharding.layout import Shape
 from mpipar._sharding.messages import bucket
@@ -21,14 +22,36 @@ def project(program: Program, nodes: Sequence[Value], inputs: Sequence[Value], r
     """Fill in the calls and views of `program`. Its buffers are not yet placed."""
     projection = _Projection(program, _memory_orders(nodes, results))
     program.inputs = [projection.fresh(value) for value in inputs]
-    for action, step in events_of(program.events, program.rank):
+    uncommitted, checked, at = _before_commit(program, results), 0, 0
+    is_committed = False
+    for event in events_of(program.events, program.rank):
+        action, step = event
         if action == "run":
             projection.run(step)
         elif action == "start":
             projection.start(step)
         else:
             projection.wait(step)
+        is_committed = is_committed or event not in uncommitted
+        checked, at = len(program.calls) if step.may_fail else checked, at if is_committed else len(program.calls)
+    checks = [step for _, step in program.events if step.may_fail]
+    program.commit = Commit(checked, at, not all(_is_seen_by_all(step, program.world_size) for step in checks))
     program.outputs = [projection.views.get(node) or projection.fresh(node) for node in results]
+
+
+def _before_commit(program: Program, results: Sequence[Value]) -> set[Event]:
+    """The events up to the first that makes new state after the last that may fail; none if nothing may fail."""
+    events, states = program.events, {results[output] for output in program.donated}
+    checked = max((index + 1 for index, (_, step) in enumerate(events) if step.may_fail), default=0)
+    writes = (index for index in range(checked, len(events)) if not states.isdisjoint(events[index].step.outputs))
+    return set(events[: next(writes, len(events))]) if checked else set()
+
+
+def _is_seen_by_all(step: Step, ranks: int) -> bool:
+    """Whether a step fails on every rank if it fails on one."""
+    assert step.last.op is not None
+    is_replicated = all(type.layout.is_whole for type in step.last.op.operands) and step.grid.size == ranks
+    return ranks == 1 or (is_replicated and step.last.op.primitive.rule is not unpartitioned)
 
 
 def _memory_orders(nodes: Sequence[Value], results: Sequence[Value]) -> dict[Value, Shape]:

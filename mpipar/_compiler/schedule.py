@@ -12,7 +12,6 @@ from typing import NamedTuple
 from mpipar._compiler.priorities import Priority, priorities
 from mpipar._compiler.simplify import base
 from mpipar._compiler.steps import Step
-from mpipar._graph.indexing import in_range
 from mpipar._graph.value import Value
 from mpipar._sharding.exchange import takes_part
 
@@ -47,7 +46,7 @@ def _early_updates(
     """The steps that run as soon as they can, each with those that it must follow all the same.
 
     An update of state, and the scalars that it uses, run while the gradient is still in the cache, and free it. They
-    follow the readers of the old state, and the checks of indices, so that a step which raises has changed nothing.
+    follow the readers of the old state, and the steps that may fail, before which no state is written.
     """
     early: dict[Step, list[Step]] = {}
     readers: dict[Value, list[Step]] = defaultdict(list)
@@ -60,7 +59,7 @@ def _early_updates(
             early[step] = list(dict.fromkeys(x for x in before + checks * updates if x not in needs[step]))
         for source in map(base, step.inputs):
             readers[source].append(step)
-        if step.last.op is not None and step.last.op.primitive is in_range:
+        if step.may_fail:
             checks.append(step)
     return early
 

@@ -17,10 +17,10 @@ from mpipar._graph.value import Value, ancestry
 from mpipar._sharding.layout import TensorType
 
 
-def simplify(outputs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+def simplify(outputs: Sequence[Value], fallible: Sequence[Value]) -> tuple[list[Value], list[Value]]:
     """The nodes in program order, and the one for each output: distinct, and each computed into memory of its own."""
     builder = _Builder()
-    for value in ancestry(outputs, _needs):
+    for value in ancestry([*outputs, *fallible], _needs):
         builder.copy(value)
     results: dict[Value, None] = {}
     for output in outputs:
@@ -29,7 +29,7 @@ def simplify(outputs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
             node = builder.node(_op(broadcast, [output.type], output.type, shape=output.shape), (node,), output)
         results[node] = None
     _fold_addends(builder.nodes, results)
-    live = set(ancestry(results, lambda node: node.inputs))
+    live = set(ancestry([*results, *(builder.copies[x] for x in fallible)], lambda node: node.inputs))
     return [node for node in builder.nodes if node in live], list(results)
 
 

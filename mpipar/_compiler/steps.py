@@ -35,6 +35,11 @@ class Step:
         return self.nodes[-1]
 
     @property
+    def may_fail(self) -> bool:
+        """Whether it can raise for some values."""
+        return self.last.op is not None and self.last.op.primitive.may_fail
+
+    @property
     def scope(self) -> Scope | None:
         """The micro-batch that it belongs to."""
         return self.last.scope

@@ -26,7 +26,7 @@ def _unpack(block: Block, packed: np.ndarray, offset: int) -> np.ndarray:
     return packed[offset : offset + math.prod(block.shape) * dtype.itemsize].view(dtype).reshape(block.shape)
 
 
-_local_map = Primitive("local_map", unpartitioned, _run, None)
+_local_map = Primitive("local_map", unpartitioned, _run, None, may_fail=True)
 _local_result = Primitive("local_result", unpartitioned, _unpack, None)
 
 

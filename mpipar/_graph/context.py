@@ -1,5 +1,6 @@
 """The settings under which primitives are being called right now."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,8 +23,8 @@ class Scope(NamedTuple):
     """`forward`, `backward` for gradients of activations, or `weights` for those of parameters."""
 
 
-class Context:
-    """One per process: mpipar is called from one thread."""
+class Context(threading.local):
+    """Each thread has its own settings, which start as the defaults below."""
 
     engine: "Engine"
     taping = True

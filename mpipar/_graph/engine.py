@@ -50,10 +50,14 @@ class Recorder(Engine):
     def __init__(self, grid: Grid, rank: int) -> None:
         self.grid, self.rank = grid, rank
         self._nodes = 0
+        self.fallible: list[Value] = []
+        """The calls that may raise."""
 
     def run(self, out: Value, op: "Op", operands: tuple[Value, ...], why: str) -> None:
         """Leave `out` as a node of the graph."""
         out.trace = self
+        if op.primitive.may_fail:
+            self.fallible.append(out)
         self._nodes += 1
         if self._nodes > MAX_GRAPH_NODES:
             raise TraceError(

@@ -28,7 +28,9 @@ def _in_range(block: Block, index: np.ndarray, size: int, wraps: bool) -> np.nda
 
 
 # Indices as int64 from 0 to size - 1; negative ones count from the end if `wraps`. Any other raises.
-in_range = Primitive("in_range", lambda x, size, wraps: pointwise_rule("index", (x,), dtypes.int64), _in_range, None)
+in_range = Primitive(
+    "in_range", lambda x, size, wraps: pointwise_rule("index", (x,), dtypes.int64), _in_range, None, may_fail=True
+)
 
 
 def _table_factors(table: Shape, picked: Shape, axis: int) -> Factors:

@@ -53,6 +53,8 @@ class Primitive:
     """`(block, shape, strides, **params)`: the result as an offset and strides into its operand, if it can be."""
     joint: bool = False
     """Whether `gradient` takes no index and gives the cotangents of all the operands at once."""
+    may_fail: bool = False
+    """Whether evaluating it can raise for some values. A plan runs it before any write, even if nothing uses it."""
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from mpipar._base.errors import Error
 from mpipar._kernels.store import Store, stores
 
 # Fast math is icx's default, but NaN and infinity must survive. Turning it off resets other flags, so they come later.
@@ -35,6 +36,10 @@ _broken: dict[tuple[str, ...], str] = {}
 
 class BuildError(Exception):
     """There is no compiler, it failed, or there is nowhere to put what it makes."""
+
+
+class RejectedSourceError(BuildError, Error, RuntimeError):
+    """A compiler that works has rejected mpipar's own C. That is a bug, which running on NumPy would hide."""
 
 
 def compiler() -> list[str]:
@@ -136,13 +141,16 @@ def _compile(source: str, command: list[str], options: Sequence[str]) -> bytes:
         raise BuildError(_broken[tuple(command)])
     try:
         return _run(source, command, [f"{tuning} {option}" for option in options for tuning in _TUNING])
-    except BuildError:
+    except BuildError as rejection:
         try:
             _run("int nothing;", command, [""])
         except BuildError as error:
             _broken[tuple(command)] = str(error)
             raise error from None
-        raise
+        raise RejectedSourceError(
+            f"a kernel does not compile, which is a bug in mpipar. Until it is fixed, set CC to another compiler, or "
+            f"to 'none' to run on NumPy. {rejection}"
+        ) from None
 
 
 def _run(source: str, command: list[str], choices: Sequence[str]) -> bytes:

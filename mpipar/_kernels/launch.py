@@ -1,5 +1,6 @@
 """A kernel with its arguments, ready for the driver."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from mpipar._compiler.program import View
@@ -22,3 +23,8 @@ class Launch(NamedTuple):
 def shares(elements: int, threads: int) -> int:
     """How many threads this much work is worth."""
     return max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
+
+
+def scratch_bytes(launches: Iterable[Launch]) -> int:
+    """The scratch memory of kernels that run one after another."""
+    return max((launch.scratch_bytes for launch in launches), default=0)

@@ -10,6 +10,7 @@ from mpipar._base.errors import ArgumentError
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.program import Call
 from mpipar._compiler.simulate import Simulation, Work, simulate
+from mpipar._kernels.launch import scratch_bytes
 from mpipar._kernels.library import function_source
 from mpipar._kernels.select import generated_launch
 from mpipar._report.overview import Overview
@@ -52,10 +53,11 @@ class Plan:
             )
         return kernels
 
-    @property
+    @cached_property
     def peak_bytes(self) -> int:
-        """The most memory that this rank's tensors take during the call: inputs, state, temporaries and results."""
-        return self._program.peak_bytes
+        """The most memory that this rank takes in the call: inputs, state, temporaries, results and loops' scratch."""
+        launches = (generated_launch(call, self.rank, 1) for call in self._program.calls)
+        return self._program.peak_bytes + scratch_bytes(filter(None, launches))
 
     def for_rank(self, rank: int) -> "Plan":
         """The same call as another rank sees it."""

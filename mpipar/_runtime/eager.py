@@ -9,12 +9,13 @@ from mpipar._base.errors import IndexingError, TraceError
 from mpipar._base.location import user_line
 from mpipar._comm.transfer import Transfer
 from mpipar._comm.world import World
-from mpipar._graph.context import now, setting
+from mpipar._graph.context import Context, now, setting
 from mpipar._graph.engine import Engine
 from mpipar._graph.indexing import in_range
 from mpipar._graph.primitive import Op
 from mpipar._graph.value import Value
 from mpipar._runtime.session import session
+from mpipar._runtime.threads import turn
 from mpipar._runtime.watchers import announce, watchers
 from mpipar._sharding.collective import describe
 from mpipar._sharding.exchange import takes_part
@@ -48,7 +49,8 @@ class Eager(Engine):
         out.digest = hash((op.digest, *[x.digest for x in operands]))
         if op.communicates:
             assert op.leg is not None
-            out.data = self._reshard(op.leg, operands[0], out.digest, why)
+            with turn:
+                out.data = self._reshard(op.leg, operands[0], out.digest, why)
         elif op.primitive is in_range:
             out.data = self._check_indices(op, operands[0])
         else:
@@ -60,7 +62,8 @@ class Eager(Engine):
         if value.make is None:
             raise TraceError(
                 f"the tensor used at {user_line()} was made under jit or dry_run and has no data; "
-                "return it from the jitted function, or store it with mp.assign"
+                "return it from the jitted function, or store it with mp.assign. If another thread is tracing a "
+                "function that uses it, make that function's first call before the threads start"
             )
         with setting(engine=self, taping=False, stage=None, scope=None):
             made = value.make(value.type)
@@ -79,12 +82,11 @@ class Eager(Engine):
         try:
             checked, problem = self._compute(op, (index,)), None
         except IndexingError as error:
-            checked, problem = np.empty(0), str(error)
-        partly_seen = not index.type.layout.is_whole or index.type.layout.grid.size < self.world.size
-        if partly_seen and self.world.extremes([problem is not None], "a check of indices")[1][0]:
-            problem = next(filter(None, self.world.share(problem, "a check of indices")))
+            checked, problem = np.empty(0), IndexingError(f"{error} (at {now.where or user_line()})")
+        if not index.type.layout.is_whole or index.type.layout.grid.size < self.world.size:
+            problem = self.world.first_error(problem, "a check of indices")
         if problem:
-            raise IndexingError(f"{problem} (at {now.where or user_line()})")
+            raise problem
         return checked
 
     def _reshard(self, leg: Leg, value: Value, digest: int, why: str) -> np.ndarray:
@@ -119,4 +121,4 @@ def _kept_transfer(world: World, leg: Leg) -> tuple[np.ndarray, Transfer, np.nda
     return source, *_transfer(world, leg, source)
 
 
-EAGER = now.engine = Eager()
+EAGER = Context.engine = Eager()

@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from mpipar._base.errors import Error
 from mpipar._comm.transfer import Transfer
+from mpipar._comm.world import World
 from mpipar._compiler.program import ARENA, Call, Program, View
-from mpipar._kernels.cache import BuildError
-from mpipar._kernels.launch import Launch
+from mpipar._kernels.cache import BuildError, RejectedSourceError
+from mpipar._kernels.launch import Launch, scratch_bytes
 from mpipar._kernels.library import Kernels, fixed
 from mpipar._kernels.select import fixed_launch, generated_launch
 from mpipar._runtime.interpret import interpret
-from mpipar._runtime.memory import Arena, address_of, allocate, borrowed
+from mpipar._runtime.memory import ARENAS, Arena, address_of, allocate, borrowed
 from mpipar._runtime.session import Session
 from mpipar._runtime.watchers import announce, observers, watchers
 from mpipar._sharding.collective import Collective, describe
@@ -28,16 +30,48 @@ Action = Callable[[], object]
 _POLL_SECONDS = 1e-4
 """While a transfer is in flight, MPI is polled between kernels after about this much work."""
 
+_interrupted: list[object] = []
+"""The memory of runs that were interrupted, to which MPI may still write."""
+
 
 class Executable:
-    """A Program that can run."""
+    """A Program that can run: inside another, inside itself, and on several threads at once."""
 
     def __init__(self, program: Program, session: Session) -> None:
         self.program, self._world = program, session.world
         self._launches, self._kernels = _compile(program, session)
+        self._arena_bytes = program.arena_bytes + scratch_bytes(self._launches.values())
+        self._starts = [step for action, step in program.events if action == "start"]
+        self.communicates = bool(self._starts) or program.commit.is_voted_on
+        self._idle: list[_Binding] = []
+        ARENAS.register(self, self._arena_bytes)
+
+    def run(self, addresses: list[int], digest: int, what: object) -> list[np.ndarray | None]:
+        """Run on the inputs at `addresses`. Each output that is not written over an input comes back as a new array."""
+        if watchers:
+            announce(self._collectives)
+        try:
+            binding = self._idle.pop()
+        except IndexError:
+            binding = _Binding(self.program, self._world, self._launches, self._kernels)
+        arena = ARENAS.lease(self._arena_bytes)
+        results = binding.run(arena, addresses, self._world.begin(digest, what) if self.communicates else None)
+        ARENAS.release(arena)
+        self._idle.append(binding)
+        return results
+
+    @cached_property
+    def _collectives(self) -> list[tuple[Collective, bool]]:
+        rank = self.program.rank
+        return [(describe(s.legs, rank, s.last.where, s.last.why), takes_part(s.legs[0], rank)) for s in self._starts]
+
+
+class _Binding:
+    """A Program's actions, with the addresses of one run at a time."""
+
+    def __init__(self, program: Program, world: World, launches: dict[Call, Launch], kernels: Kernels | None) -> None:
+        self.program, self._world, self._launches, self._kernels = program, world, launches, kernels
         self._scratch_offset = program.arena_bytes
-        self._arena_bytes = program.arena_bytes + max((x.scratch_bytes for x in self._launches.values()), default=0)
-        self._arena = Arena.of_at_least(self._arena_bytes)
         self._slots = [0] * program.slots
         self._table: Any = (ctypes.c_void_p * program.slots)()
         self._constants = [address_of(array) for _, array in program.constants]
@@ -47,36 +81,60 @@ class Executable:
         self._in_python = [call for call in program.calls if call not in self._launches and call.kind != "wait"]
         self._tags = {step: 2 * number for number, (action, step) in enumerate(program.events) if action == "start"}
         self._tag = 0
-        self._actions = self._merged_actions()
+        self._error: Error | None = None
+        self._flying = 0
+        self._actions = self._with_vote(self._merged_actions)
 
-    def run(self, addresses: list[int], digest: int, what: object) -> list[np.ndarray | None]:
-        """Run on the inputs at `addresses`. Each output that is not written over an input comes back as a new array."""
-        if watchers:
-            announce(self._collectives)
-        self._arena = Arena.of_at_least(self._arena_bytes)
+    def run(self, arena: Arena, addresses: list[int], tag: int | None) -> list[np.ndarray | None]:
         fresh = [allocate(view.shape, view.dtype) for view in self._fresh]
-        slots = [self._arena.address, *addresses, *self._constants, *[address for _, address in fresh]]
+        slots = [arena.address, *addresses, *self._constants, *[address for _, address in fresh]]
         if slots != self._slots:
             self._rebind(slots)
-        if self._tags:
-            self._tag = self._world.begin(digest, what)
+        self._tag = tag or 0
         try:
             for action in self._observed_actions if observers else self._actions:
                 action()
-        except Exception as error:
-            if self._tags:
+        except BaseException as error:
+            if tag is not None and not isinstance(error, Exception):
+                _interrupted.append((arena, fresh))
+            elif tag is not None and error is not self._error:
                 self._world.abandon(error)
             raise
         return [None if x is None else fresh[x][0] if isinstance(x, int) else x.copy() for x in self._results]
 
-    @cached_property
-    def _collectives(self) -> list[tuple[Collective, bool]]:
-        rank = self.program.rank
-        return [(describe(s.legs, rank, s.last.where, s.last.why), takes_part(s.legs[0], rank)) for s in self._tags]
+    def _compute(self, call: Call) -> None:
+        """A call that fails on some ranks only gives zeros there, so that all reach the vote."""
+        inputs, outputs = self._arrays[call]
+        try:
+            interpret(call, self.program.rank, inputs, outputs)
+        except Error as error:
+            if not self.program.commit.is_voted_on:
+                raise
+            self._error = self._error or error
+            for output in outputs:
+                output[...] = 0
+
+    def _start_vote(self) -> None:
+        self._vote = self._world.start_vote(self._error is not None)
+
+    def _count_votes(self) -> None:
+        if self._world.any_voted(self._vote):
+            for pending in list(self._world.in_flight):
+                self._world.wait(pending)
+            self._error = self._world.first_error(self._error, "a failed call of a plan")
+            assert self._error is not None
+            raise self._error
+
+    def _with_vote(self, actions_of: Callable[[list[Call]], list[Action]]) -> list[Action]:
+        calls, commit = self.program.calls, self.program.commit
+        if not commit.is_voted_on:
+            return actions_of(calls)
+        checking, between, writing = calls[: commit.checked], calls[commit.checked : commit.at], calls[commit.at :]
+        return [*actions_of(checking), self._start_vote, *actions_of(between), self._count_votes, *actions_of(writing)]
 
     @cached_property
     def _observed_actions(self) -> list[Action]:
-        return [partial(self._observe, call, self._action([call])) for call in self.program.calls]
+        return self._with_vote(lambda calls: [partial(self._observe, call, self._action([call])) for call in calls])
 
     def _observe(self, call: Call, action: Action) -> None:
         started = time.perf_counter()
@@ -109,13 +167,13 @@ class Executable:
     def _array(self, view: View) -> np.ndarray:
         return borrowed(view, self._slots)
 
-    def _merged_actions(self) -> list[Action]:
+    def _merged_actions(self, calls: list[Call]) -> list[Action]:
         """Runs of C kernels become one action, cut short where a transfer needs polling."""
         actions: list[Action] = []
         run: list[Call] = []
-        flying, seconds = 0, 0.0
-        for call in self.program.calls:
-            is_due = flying and seconds > _POLL_SECONDS and call.kind != "wait"
+        seconds = 0.0
+        for call in calls:
+            is_due = self._flying and seconds > _POLL_SECONDS and call.kind != "wait"
             if run and (is_due or call not in self._launches):
                 actions.append(self._action(run))
                 run = []
@@ -125,7 +183,7 @@ class Executable:
                 run.append(call)
             else:
                 actions.append(self._action([call]))
-            flying += (call.kind == "start") - (call.kind == "wait")
+            self._flying += (call.kind == "start") - (call.kind == "wait")
             seconds = 0.0 if call.bucket else call.step.seconds + (0 if is_due else seconds)
         return actions + ([self._action(run)] if run else [])
 
@@ -139,7 +197,7 @@ class Executable:
             return partial(self._start, call)
         if call.kind == "wait":
             return lambda: world.wait(transfers[call.step])
-        return lambda: interpret(call, self.program.rank, *self._arrays[call])
+        return partial(self._compute, call)
 
     def _start(self, call: Call) -> None:
         transfer = self._transfers[call.step]
@@ -173,11 +231,12 @@ def _compile(program: Program, session: Session) -> tuple[dict[Call, Launch], Ke
             kernels = Kernels(launch.body for launch in launches.values())
             library.result()
     except BuildError as error:
-        problem = str(error)
-    if not session.world.extremes([problem is not None], "compiling a plan")[1][0]:
+        problem = error
+    if rejection := session.world.first_error(problem if isinstance(problem, RejectedSourceError) else None, "a build"):
+        raise rejection
+    if not (problem := session.world.first_error(problem, "compiling a plan")):
         return launches | {call: x for call in program.calls if (x := fixed_launch(call, session.threads))}, kernels
-    problem = next(filter(None, session.world.share(problem, "compiling a plan")))
     if program.rank == 0:
-        message = f"{problem}; mpipar runs on NumPy, several times slower. Install gcc or clang, or set CC"
+        message = f"mpipar runs on NumPy, several times slower: {problem}. Install gcc or clang, or set CC"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     return {}, None

@@ -1,8 +1,9 @@
-"""Aligned arrays, the arena that all plans share, and arrays over memory that somebody else owns."""
+"""Aligned arrays, the arenas that plans lease, and arrays over memory that somebody else owns."""
 
 import ctypes
 import math
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,22 +27,50 @@ def allocate(shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, int]:
 
 
 class Arena:
-    """Memory for temporaries. Plans run one at a time, so they all use the largest one alive."""
-
-    _largest: "weakref.ref[Arena] | None" = None
+    """Memory for the temporaries of one run."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.array, self.address = allocate((nbytes,), np.dtype(np.uint8))
 
-    @classmethod
-    def of_at_least(cls, nbytes: int) -> "Arena":
-        """The shared arena, replaced by a larger one if need be."""
-        arena = cls._largest() if cls._largest else None
-        if arena is None or arena.nbytes < nbytes:
-            arena = cls(nbytes)
-            cls._largest = weakref.ref(arena)
-        return arena
+
+class ArenaPool:
+    """Lends arenas to runs. Plans that run one after another use the same one; nested or concurrent ones do not.
+
+    No idle arena is larger than the largest plan that is alive needs.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[Arena] = []
+        self._needs: dict[int, int] = {}
+
+    def register(self, plan: object, nbytes: int) -> None:
+        """Note what `plan` will ask for, for as long as it lives."""
+        self._needs[id(plan)] = nbytes
+        weakref.finalize(plan, self._forget, id(plan)).atexit = False
+
+    def lease(self, nbytes: int) -> Arena:
+        """An arena of at least this size, which nobody else gets until it is released."""
+        with suppress(IndexError):
+            if (arena := self._idle.pop()).nbytes >= nbytes:
+                return arena
+            del arena  # before its successor is allocated
+        return Arena(nbytes)
+
+    def release(self, arena: Arena) -> None:
+        """Take a leased arena back."""
+        self._idle.append(arena)
+
+    def _forget(self, plan: int) -> None:
+        del self._needs[plan]
+        largest = max(self._needs.copy().values(), default=-1)
+        for arena in self._idle.copy():
+            with suppress(ValueError):  # another thread has leased it
+                if arena.nbytes > largest:
+                    self._idle.remove(arena)
+
+
+ARENAS = ArenaPool()
 
 
 def borrowed(view: View, slots: list[int]) -> np.ndarray:

@@ -21,6 +21,7 @@ from mpipar._tensor.operands import Operand, as_value, is_scalar
 from mpipar._tensor.state import gradient_layout
 from mpipar._tensor.tensor import METHODS, Tensor, read, wrap
 from mpipar._tensor.trees import flatten, unflatten
+from mpipar._tensor.wrappers import Wrapper
 
 
 @contextmanager
@@ -96,7 +97,9 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[An
             raise ArgumentError(
                 f"the function has {len(outputs)} results, so it needs as many cotangents, not {len(seeds)}"
             )
-        pairs = [(x, _seed(x, g)) for x, g in zip(outputs, seeds) if x is not None and (g is not None or shape is None)]
+        pairs = [
+            (x, _seed(x, g)) for x, g in zip(outputs, seeds) if x is not None and (g is not None or shape.is_leaf())
+        ]
         with setting(taping=now.taping and (nested or any(g.tracked for _, g in pairs))):
             found = cotangents(pairs, wanted)
         gradients = (v and wrap(found.get(v) or filled(v.type.laid_out(wanted[v]), 0)) for v in variables)
@@ -166,17 +169,16 @@ def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool
 
 def recompute(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, but its activations are not kept: the backward pass computes them again, with the same random numbers."""
+    return Wrapper(fn, "recompute", _without_activations)
 
-    @wraps(fn, updated=())
-    def forgetful(*args: Any, **kwargs: Any) -> Any:
-        since = next_serial()
-        returned: list[Any] = []
-        with setting(recomputing=now.taping):
-            structure = flatten(fn(*args, **kwargs), returned)
-        kept = iter(forget([read(x) for x in returned if isinstance(x, Tensor)], since))
-        return unflatten(structure, [wrap(next(kept)) if isinstance(x, Tensor) else x for x in returned])
 
-    return forgetful
+def _without_activations(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    since = next_serial()
+    returned: list[Any] = []
+    with setting(recomputing=now.taping):
+        structure = flatten(fn(*args, **kwargs), returned)
+    kept = iter(forget([read(x) for x in returned if isinstance(x, Tensor)], since))
+    return unflatten(structure, [wrap(next(kept)) if isinstance(x, Tensor) else x for x in returned])
 
 
 def with_rule(

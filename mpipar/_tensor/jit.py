@@ -1,16 +1,16 @@
-"""`jit`: signatures, the cache of traces, and gradients through a compiled call."""
+"""`jit`: the cache of traces, and gradients through a compiled call."""
 
-import copy
 import types
 import warnings
-from collections.abc import Callable, Sequence
-from functools import update_wrapper
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from mpipar._base.errors import DTypeError
+from mpipar._base.errors import TraceError
 from mpipar._base.location import user_line
 from mpipar._graph.autodiff import cotangents
 from mpipar._graph.context import now, setting
@@ -19,136 +19,123 @@ from mpipar._graph.replay import replay
 from mpipar._graph.value import Value, ancestry
 from mpipar._report.plan import Plan
 from mpipar._runtime.eager import EAGER
+from mpipar._runtime.threads import turn
 from mpipar._tensor.compiled import Compiled
 from mpipar._tensor.host import from_whole
 from mpipar._tensor.tensor import Tensor, read, wrap
-from mpipar._tensor.trees import flatten, tree_map, unflatten
+from mpipar._tensor.trees import substituted
+from mpipar._tensor.wrappers import Wrapper, unwrapped
 
-_KEPT_SIGNATURES = 32
+_KEPT_TRACES = 256
 _WARN_AT_TRACE = 10
 
 
-class Jitted:
+class _Entry:
+    """A trace in the cache. It is emptied when an object that it is for dies, which frees what it holds.
+
+    The empty entry keeps its place: ranks collect garbage at different times, and must evict the same traces.
+    """
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled: Compiled | None = compiled
+        self.mode = now.taping, now.stage
+        empty = partial(_empty, weakref.ref(self))
+        self._watched = [weakref.ref(item, empty) for item in compiled.guards.watched()]
+
+
+def _empty(reference: "weakref.ref[_Entry]", _: object) -> None:
+    if entry := reference():
+        entry.compiled = None
+
+
+class _Cache:
+    """The traces of one function, the latest used first."""
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+        self.traces = 0
+        self.direct: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """Tensors that the function reaches in two ways, which are therefore traced as themselves."""
+
+
+class Jitted(Wrapper):
     """A function that is traced once for each signature, and from then on runs as a plan. See `jit`."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        if not callable(fn):
-            raise DTypeError(f"jit needs a function or a Module, not {type(fn).__name__}")
-        update_wrapper(self, fn, updated=())
-        self._fn, self._name = fn, getattr(fn, "__name__", type(fn).__name__)
-        self._cache: dict[tuple[Any, ...], list[Compiled]] = {}
-        self._reached: set[int] = set()
-        self._traces = 0
+        super().__init__(fn, "jit")
+        vars(self).update(_name=getattr(fn, "__name__", type(fn).__name__), _cache=_Cache())
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return self if instance is None or unwrapped(self) is not self else _Method(self, instance)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
-        return Jitted(copy.deepcopy(self._fn, memo))  # its traces are bound to the original's state
+    def __deepcopy__(self, memo: dict[int, Any]) -> Wrapper:
+        twin = super().__deepcopy__(memo)
+        vars(twin)["_cache"] = _Cache()
+        return twin
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function. Inside another `jit` or a `dry_run` it becomes part of that."""
         if now.engine is not EAGER:
-            args, kwargs = tree_map(_as_argument, (args, kwargs))
-            return self._fn(*args, **kwargs)
-        compiled, tensors, values = self._find(args, kwargs)
-        inputs = tuple(values) if compiled.is_differentiable else ()
-        results = compiled.run(tensors, values)
-        if inputs:
-            _make_differentiable(compiled, inputs, results)
-        if compiled.structure is None and results:
-            return wrap(results[0])
-        remaining = iter(results)
-        return unflatten(
-            compiled.structure, [wrap(next(remaining)) if isinstance(x, Tensor) else x for x in compiled.leaves]
-        )
+            with substituted((args, kwargs), as_argument) as (args, kwargs):
+                return self.__wrapped__(*args, **kwargs)
+        with turn:
+            compiled, found, values = self._find(args, kwargs)
+            if compiled.is_exclusive:
+                return _run(compiled, found, values)
+        return _run(compiled, found, values)
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The Plan of a call with these arguments. Nothing runs, changes or communicates."""
-        args, kwargs = tree_map(lambda x: _as_argument(x, check=False), (args, kwargs))
-        leaves: list[Any] = []
-        return self._trace(flatten((args, kwargs), leaves), leaves).plan
+        with turn:
+            return self._trace(args, kwargs).plan
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Compiled, list[Tensor], list[Value]]:
-        leaves: list[Any] = []
-        if kwargs or not all([type(x) is Tensor for x in args]):
-            structure = flatten((args, kwargs), leaves)
-            leaves = list(map(_as_argument, leaves))
-        else:
-            structure, leaves = None, list(args)
-        key, tensors = self._signature(structure, leaves)
-        try:
-            candidates = self._cache.get(key, ())
-        except TypeError as error:
-            raise DTypeError(f"arguments of a jitted function must be tensors, arrays or hashable: {error}") from None
-        for compiled in candidates:
-            values = compiled.values_for(tensors)
-            if values is not None:
-                return compiled, tensors, values
-        self._warn_if_restless(key, candidates, tensors)
-        compiled = self._trace(structure or flatten((args, {}), []), leaves)
-        key = self._signature(structure, leaves)[0]
-        self._cache[key] = [compiled, *self._cache.pop(key, [])][:_KEPT_SIGNATURES]
-        if len(self._cache) > _KEPT_SIGNATURES:
-            del self._cache[next(iter(self._cache))]
-        values = compiled.values_for(tensors)
-        assert values is not None
-        return compiled, tensors, values
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any], list[Value]]:
+        entries, mode = self._cache.entries, (now.taping, now.stage)
+        for index, entry in enumerate(entries):
+            compiled, found = entry.compiled, [args, kwargs, self.__wrapped__]
+            is_valid = compiled is not None and entry.mode == mode and compiled.matches(found)
+            if compiled is not None and is_valid and (values := compiled.inputs_for(found)) is not None:
+                if index:
+                    entries.insert(0, entries.pop(index))
+                return compiled, found, values
+        self._warn_if_restless(args, kwargs)
+        compiled, found = self._trace(args, kwargs), [args, kwargs, self.__wrapped__]
+        if not compiled.matches(found) or (values := compiled.inputs_for(found)) is None:
+            raise TraceError(
+                f"tracing {self._name} (at {user_line()}) changed what it depends on in a way that cannot be repeated "
+                f"on each call: {compiled.difference([args, kwargs, self.__wrapped__])}; change that outside jit"
+            )
+        entries[:] = [_Entry(compiled), *entries[: _KEPT_TRACES - 1]]
+        return compiled, found, values
 
-    def _signature(self, structure: Any, leaves: list[Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
-        key: list[Any] = [structure, now.taping, now.stage]
-        tensors: list[Tensor] = []
-        first: dict[int, int] = {}
-        for leaf in leaves:
-            if isinstance(leaf, Tensor):
-                value, identity = leaf._value, id(leaf)
-                which = identity if identity in self._reached else first.setdefault(identity, len(tensors))
-                key.append((value.type, value.tracked, value.owner is None, leaf._shard_over, which))
-                tensors.append(leaf)
-            else:  # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they do not compute the same
-                key.append((type(leaf), repr(leaf) if isinstance(leaf, float) else leaf))
-        return tuple(key), tensors
-
-    def _trace(self, structure: Any, leaves: list[Any]) -> Compiled:
-        """An argument that the function also reaches in another way is traced as itself, and known by identity."""
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-        def call(stand_ins: list[Tensor]) -> Any:
-            same = {id(x): stand_in for x, stand_in in zip(tensors[::-1], stand_ins[::-1])}
-            args, kwargs = unflatten(structure, [same.get(id(leaf), leaf) for leaf in leaves])
-            return self._fn(*args, **kwargs)
-
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
         while True:
-            direct = {index for index, x in enumerate(tensors) if id(x) in self._reached}
-            compiled = Compiled(self._name, call, tensors, direct)
-            aliased = any(id(x) in compiled.reached and index not in direct for index, x in enumerate(tensors))
-            if not compiled.reached <= self._reached:
-                self._cache = {} if aliased else self._cache
-                self._reached |= compiled.reached
-            if not aliased:
+            compiled = Compiled(self._name, self.__wrapped__, args, kwargs, self._cache.direct)
+            if not compiled.aliased:
                 return compiled
+            self._cache.direct.update({id(tensor): tensor for tensor in compiled.aliased})
 
-    def _warn_if_restless(self, key: tuple[Any, ...], candidates: Sequence[Compiled], tensors: list[Tensor]) -> None:
-        self._traces += 1
-        if self._traces != _WARN_AT_TRACE or not self._cache or now.engine.rank:
+    def _warn_if_restless(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        cache = self._cache
+        cache.traces += 1
+        if cache.traces != _WARN_AT_TRACE or not cache.entries or now.engine.rank:
             return
-        if candidates:
-            change = candidates[0].difference(tensors)
-        else:
-            last = next(reversed(self._cache))
-            changed = [(n, old, new) for n, (old, new) in enumerate(zip(last[3:], key[3:])) if old != new]
-            shown = [f"argument {n}, from {_shown(old)} to {_shown(new)}" for n, old, new in changed]
-            change = "; ".join(shown[:3]) or "the number or nesting of its arguments"
+        last = cache.entries[0].compiled
+        change = last.difference([args, kwargs, self.__wrapped__]) if last else "an object that no longer exists"
         warnings.warn(
-            f"{self._name} has been compiled {self._traces} times (at {user_line()}). What changed last: {change}. "
-            "Pass changing numbers as arrays, and pad to a few shapes",
+            f"{self._name} has been compiled {cache.traces} times (at {user_line()}). What changed last: {change}. "
+            "Keep changing numbers in arrays or tensors, and pad to a few shapes",
             RuntimeWarning,
             stacklevel=4,
         )
 
 
-def _shown(entry: tuple[Any, ...]) -> str:
-    return str(entry[1] if len(entry) == 2 else entry[0])
+def _run(compiled: Compiled, found: list[Any], values: list[Value]) -> Any:
+    inputs = tuple(values) if compiled.is_differentiable else ()
+    results = compiled.run(found, values)
+    if inputs:
+        _make_differentiable(compiled, inputs, results)
+    return compiled.finish(found, results)
 
 
 class _Method:
@@ -156,24 +143,26 @@ class _Method:
 
     def __init__(self, jitted: Jitted, instance: Any) -> None:
         self.plan = types.MethodType(jitted.plan, instance)
-        self._call = types.MethodType(jitted, instance)
+        self.__wrapped__ = types.MethodType(jitted, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
 
 def jit(fn: Callable[..., Any]) -> Jitted:
     """Compile `fn`: forward, backward and optimizer together, if it has them.
 
-    It is traced once for each signature: its tensors' shapes, dtypes and layouts, its other arguments' values, which
-    gradients exist, and train or eval mode. Every Tensor that it reaches, gradients, optimizer state, the learning
-    rate and the random stream are read and written on each call. Other Python values are frozen at the trace.
+    It is traced again when something that it read has changed: the shape, dtype or layout of a tensor, another
+    argument or one of its fields, an attribute of a Module, or a variable that it names. Tensors' values, gradients,
+    optimizer state, the learning rate and the random stream are read and written on each call, and so are the
+    attributes and dict entries that it rebinds. A jitted Module is still that Module to its parent.
     """
     return Jitted(fn)
 
 
-def _as_argument(leaf: Any, check: bool = True) -> Any:
-    return wrap(from_whole(leaf, check=check)) if isinstance(leaf, np.ndarray) else leaf
+def as_argument(leaf: Any) -> Any:
+    """Jitted functions get arrays as tensors."""
+    return wrap(from_whole(leaf)) if isinstance(leaf, np.ndarray) else leaf
 
 
 _pullbacks: WeakKeyDictionary[Compiled, Jitted] = WeakKeyDictionary()
@@ -186,7 +175,7 @@ def _make_differentiable(compiled: Compiled, inputs: tuple[Value, ...], results:
     pullback = _pullbacks[compiled]
 
     def rule(seeds: dict[int, Value], *operands: Value) -> list[Value | None]:
-        run = pullback._fn if now.taping else pullback
+        run = pullback.__wrapped__ if now.taping else pullback
         return [
             None if g is None else read(g) for g in run([*map(wrap, operands)], {n: wrap(g) for n, g in seeds.items()})
         ]

@@ -1,7 +1,7 @@
 """Cuts a batch into pieces. The scheduler orders their work; here it is only labelled."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce, wraps
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from mpipar._tensor.ops.indexing import take
 from mpipar._tensor.ops.shapes import concatenate
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._tensor.trees import flatten, unflatten
+from mpipar._tensor.wrappers import Wrapper
 
 
 def microbatch(
@@ -44,8 +45,7 @@ def microbatch(
     if not isinstance(n, int | np.integer) or n < 1:
         raise ArgumentError(f"the number of micro-batches must be a whole number of at least 1, not {n!r}")
 
-    @wraps(fn, updated=())
-    def in_pieces(*args: Any, **kwargs: Any) -> Any:
+    def in_pieces(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         structure = flatten(args, leaves)
         batches = {i: as_tensor(x) for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray)}
@@ -60,7 +60,7 @@ def microbatch(
         rows = [_rows(len(next(iter(batches.values()))), piece, pieces, split) for piece in range(pieces)]
         return unflatten(shape, [_combined(members, rows, combine) for members in zip(*results, strict=True)])
 
-    return in_pieces
+    return Wrapper(fn, "microbatch", in_pieces)
 
 
 def _count(batches: Sequence[Tensor], n: int) -> int:

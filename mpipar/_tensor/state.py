@@ -94,4 +94,4 @@ def set_grad(leaf: Tensor, gradient: Operand) -> None:
     leaf._grad.is_weight = False
 
 
-METHODS["set_grad"] = set_grad
+METHODS.update(set_grad=set_grad, assign=assign)

@@ -38,6 +38,19 @@ def _binary(name: str) -> tuple[Callable[["Tensor", Any], "Tensor"], Callable[["
     )
 
 
+def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
+    """`p -= x` writes to a parameter under `no_grad`, as in PyTorch. Anywhere else it only rebinds the name."""
+
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        owner = self._value.owner
+        if now.taping or not (self._is_parameter or (owner is not None and owner() is self)):
+            return NotImplemented
+        result = OPERATORS[name](self, other)
+        return METHODS["assign"](self, result) if result._value.shape == self._value.shape else NotImplemented
+
+    return method
+
+
 class Tensor:
     """A global array of which each rank stores only its block. Make one with `mp.tensor` or `mp.shard_tensor`."""
 
@@ -46,6 +59,7 @@ class Tensor:
     _shard_over: str | None = None
     """The mesh axis over which its optimizer splits the update, and so the gradient."""
     _grad_of: "Tensor | None" = None
+    _is_parameter = False
 
     def __init__(self, value: Any, dtype: Any = None, requires_grad: bool = False) -> None:
         self._value = detached(read(METHODS["tensor"](value, dtype)))
@@ -284,6 +298,8 @@ class Tensor:
     __and__, __rand__ = _binary("bitwise_and")
     __or__, __ror__ = _binary("bitwise_or")
     __xor__, __rxor__ = _binary("bitwise_xor")
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
+    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("floor_divide", "remainder", "power", "matmul"))
     __lt__, __gt__ = _binary("less")
     __le__, __ge__ = _binary("less_equal")
     __neg__ = _method("negative")
@@ -320,9 +336,9 @@ class Tensor:
     tanh = _method("tanh")
 
 
-def wrap(value: Value) -> Tensor:
+def wrap(value: Value, cls: type = Tensor) -> Tensor:
     """A Tensor for a value."""
-    tensor = object.__new__(Tensor)
+    tensor: Tensor = object.__new__(cls)
     tensor._value = value
     return tensor
 

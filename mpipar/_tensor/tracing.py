@@ -21,7 +21,7 @@ from mpipar._sharding.layout import replicated
 
 @dataclass(eq=False)
 class Cell:
-    """An attribute that the traced function used: a tensor's `_value` or `_grad`, or a setting such as a mode."""
+    """An attribute that the traced function used: a tensor's `_value` or `_grad`, or an optimizer's settings."""
 
     holder: Any
     attribute: str
@@ -39,6 +39,7 @@ class Trace(Recorder):
         self.cells: dict[tuple[int, str], Cell] = {}
         self.assigned: list[tuple[weakref.ref[Any], str]] = []
         """Tensors that were made and also assigned to during the trace, and where."""
+        self._stand_ins: dict[int, Any] = {}
         self._root, self._since = root or self, next_serial()
 
     @property
@@ -57,6 +58,19 @@ class Trace(Recorder):
         stand_in.trace, stand_in.owner = self, value.owner
         stand_in.tracked, stand_in.is_weight = value.tracked, value.is_weight
         return stand_in
+
+    def stand_in(self, tensor: Any, is_used: bool) -> Any:
+        """Another tensor with the same value and gradient. If it `is_used`, it is an input even if nothing reads it."""
+        twin = object.__new__(type(tensor))
+        vars(twin).update(vars(tensor))
+        self._stand_ins[id(twin)] = twin
+        if is_used:
+            self.touch(twin, "_value")
+        return twin
+
+    def has_reached(self, tensor: Any) -> bool:
+        """Whether a tensor from outside has been used."""
+        return (id(tensor), "_value") in self.cells
 
     def adopt(self, holder: Any) -> Value:
         """A placeholder for a tensor from outside. One made here from an array stays a constant."""
@@ -79,6 +93,8 @@ class Trace(Recorder):
             if original.data is None and original.make is None and original.trace is not self.root:
                 raise TraceError(f"the tensor used at {user_line()} was made under an earlier jit or dry_run")
             seen = self.placeholder(original)
+            if seen.owner is not None and id(holder) in self._stand_ins:
+                seen.owner = weakref.ref(holder)
             setattr(holder, attribute, seen)
         self.cells[id(holder), attribute] = Cell(holder, attribute, original, seen)
 
@@ -94,6 +110,7 @@ class Trace(Recorder):
             cell.final = getattr(cell.holder, cell.attribute)
             setattr(cell.holder, cell.attribute, cell.original)
             cell.original = None
+        self._stand_ins = {}
 
 
 class DryRun(Trace):

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from mpipar._report.overview import Traffic
 from mpipar._report.plan import Plan
 from mpipar._sharding.exchange import bytes_received
 from mpipar._sharding.layout import replicated
-from mpipar._tensor.jit import Jitted, _as_argument
+from mpipar._tensor.guards import tensor_signature
+from mpipar._tensor.jit import Jitted
 from mpipar._tensor.tensor import Tensor, read
 from mpipar._tensor.tracing import dry_run
 from mpipar._tensor.trees import flatten
@@ -96,7 +98,7 @@ class Rehearsal:
             return _call(jitted, *args, **kwargs)
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
-        signature = jitted._signature(structure, list(map(_as_argument, leaves)))[0]
+        signature = structure, now.taping, now.stage, *map(_likeness, leaves)
         results = self._results.setdefault((jitted, signature), [])
         if len(results) == _TRACES:
             self._wait(_REPEAT)
@@ -159,6 +161,15 @@ class Rehearsal:
         self._idle += amount
         if self._idle > _PATIENCE:
             raise _Seen
+
+
+def _likeness(leaf: Any) -> Any:
+    """Calls whose arguments are equal in this are taken for repeats."""
+    if isinstance(leaf, Tensor):
+        return tensor_signature(leaf)
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype
+    return type(leaf), leaf if isinstance(leaf, Hashable) else None
 
 
 def _from_script(error: Exception, script: Path) -> Exception:

@@ -15,6 +15,7 @@ from mpipar._graph.engine import Engine
 from mpipar._graph.primitive import Block, Op
 from mpipar._graph.value import Value
 from mpipar._runtime.eager import EAGER, Eager
+from mpipar._tensor.python_state import PythonState
 from mpipar._tensor.tensor import Tensor, wrap
 from mpipar._tensor.trees import flatten
 
@@ -45,9 +46,10 @@ def assert_matches_serial(
     """
     if now.engine.records:
         raise TraceError("there are no values to compare under jit or dry_run; pass the jitted function instead")
-    serial = _Serial()
+    serial, python_state = _Serial(), PythonState()
     try:
-        with setting(engine=serial):
+        with setting(engine=serial), python_state.following():
+            python_state.enter(fn, args, kwargs)
             structure, expected = _arrays(fn(*args, **kwargs))
     finally:
         serial.undo()

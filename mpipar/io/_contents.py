@@ -8,6 +8,7 @@ import numpy as np
 
 from mpipar._base.errors import ArgumentError, DTypeError
 from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.wrappers import unwrapped
 from mpipar.io._errors import listed
 from mpipar.io._loader import DataLoader
 from mpipar.io._safetensors import METADATA
@@ -22,6 +23,7 @@ class Contents:
     """The parts of a state."""
 
     def __init__(self, state: Any, rename: Rename) -> None:
+        state = unwrapped(state)
         if not isinstance(state, Module | Optimizer | DataLoader | Mapping):
             raise DTypeError(f"state is a Module or a dict, such as {{'x': x}}, not a {type(state).__name__}")
         self.loaders: dict[str, DataLoader] = {}
@@ -69,9 +71,8 @@ class Contents:
 
 
 def _children(item: Any) -> list[tuple[Any, Any]]:
-    return list(
-        item.items() if isinstance(item, Mapping) else enumerate(item) if isinstance(item, list | tuple) else ()
-    )
+    pairs = item.items() if isinstance(item, Mapping) else enumerate(item) if isinstance(item, list | tuple) else ()
+    return [(key, unwrapped(child)) for key, child in pairs]
 
 
 def _has_objects(item: Any) -> bool:

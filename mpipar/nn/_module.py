@@ -4,16 +4,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, ShapeError
+from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
 from mpipar._graph.context import now, setting
 from mpipar._graph.primitive import move
 from mpipar._sharding.grid import Grid, contains
 from mpipar._sharding.layout import translate
 from mpipar._tensor.distribute import tensor
+from mpipar._tensor.interception import Stateful
 from mpipar._tensor.operands import Operand
 from mpipar._tensor.state import assign_all
 from mpipar._tensor.tensor import Tensor, read, twin_of, wrap
-from mpipar._tensor.trees import tree_map
+from mpipar._tensor.trees import substituted
+from mpipar._tensor.wrappers import unwrapped
 
 SomeModule = TypeVar("SomeModule", bound="Module")
 
@@ -21,13 +23,15 @@ SomeModule = TypeVar("SomeModule", bound="Module")
 class Parameter(Tensor):
     """A Tensor that a Module trains. It keeps the layout of `value`."""
 
+    _is_parameter = True
+
     def __init__(self, value: Operand, requires_grad: bool = True) -> None:
         self._value = twin_of(value if isinstance(value, Tensor) else tensor(value))
         self._value.is_weight = True
         self.requires_grad = requires_grad
 
 
-class Module:
+class Module(Stateful):
     """Base class of layers and models: set attributes in `__init__`, and define `forward`.
 
     Attributes that are Parameters are trained, and other Tensors are buffers. Both, and Modules, may sit in lists,
@@ -46,20 +50,17 @@ class Module:
         stage = self._stage
         if stage is None or stage is now.stage:
             return self.forward(*args, **kwargs)
-        args, kwargs = tree_map(lambda x: _sent_to(stage, x), (args, kwargs))
-        with setting(stage=stage):
+        with substituted((args, kwargs), lambda x: _sent_to(stage, x)) as (args, kwargs), setting(stage=stage):
             return self.forward(*args, **kwargs)
 
     @property
     def training(self) -> bool:
         """Whether the module is in train mode."""
-        now.engine.touch(self, "_training")
         return self._training
 
     def train(self: SomeModule, mode: bool = True) -> SomeModule:
         """Put this module and all inside it in train mode, or in eval mode with False."""
         for module in self.modules():
-            now.engine.touch(module, "_training")
             module._training = bool(mode)
         return self
 
@@ -109,9 +110,17 @@ class Module:
 
 
 def members(root: Module) -> Iterator[tuple[str, Any]]:
-    """Every Module and Tensor under `root`, under every path that leads to it, in the order in which they were set."""
+    """Every Module and Tensor under `root`, under every path that leads to it, in the order in which they were set.
 
-    def visit(path: str, item: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    A Module inside `jit`, `recompute` or `microbatch` counts as itself, unless it is also there without them.
+    """
+
+    def visit(path: str, item: Any, above: tuple[int, ...], plain: set[int] | None) -> Iterator[tuple[str, Any]]:
+        if (inner := unwrapped(item)) is not item:
+            wrapped.append(inner)
+            if plain is None or id(inner) in plain:
+                return
+            item = inner
         if id(item) in above:
             return
         if isinstance(item, Module | Tensor):
@@ -120,10 +129,21 @@ def members(root: Module) -> Iterator[tuple[str, Any]]:
         pairs = (
             inside.items() if isinstance(inside, dict) else enumerate(item) if isinstance(item, list | tuple) else ()
         )
-        for key, child in pairs:
-            yield from visit(f"{path}.{key}" if path else str(key), child, (*above, id(item)))
+        for key, child in list(pairs):
+            yield from visit(f"{path}.{key}" if path else str(key), child, (*above, id(item)), plain)
 
-    return visit("", root, ())
+    wrapped: list[Module] = []
+    found = list(visit("", unwrapped(root), (), None))
+    return visit("", unwrapped(root), (), {id(item) for _, item in found}) if wrapped else iter(found)
+
+
+def as_module(item: Any, caller: str) -> Module:
+    """The Module that `item` is or wraps."""
+    module = unwrapped(item)
+    if not isinstance(module, Module):
+        kind = f"{type(item).__module__}.{type(item).__qualname__}"
+        raise DTypeError(f"{caller} takes an mp.nn.Module, not a {kind}; keep the tensors in a subclass of that")
+    return module
 
 
 def _distinct(root: Module, kind: type) -> Iterator[tuple[str, Any]]:

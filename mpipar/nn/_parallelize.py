@@ -12,7 +12,7 @@ from mpipar._sharding.zero import split_over
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.state import relayout
 from mpipar._tensor.tensor import Tensor
-from mpipar.nn._module import Module, SomeModule, members
+from mpipar.nn._module import Module, SomeModule, as_module, members
 
 
 def parallelize(module: SomeModule, mesh: ProcessMesh, plan: Mapping[str, Placements] | None = None) -> SomeModule:
@@ -24,7 +24,7 @@ def parallelize(module: SomeModule, mesh: ProcessMesh, plan: Mapping[str, Placem
     On a sub-mesh such as `mesh.select(pp=i)` the module is a pipeline stage: it runs there, and its inputs are sent
     there. A weight that is tied across stages lies on the stage that was laid out last.
     """
-    tensors = {path: item for path, item in members(module) if isinstance(item, Tensor)}
+    tensors = {path: item for path, item in members(as_module(module, "parallelize")) if isinstance(item, Tensor)}
     chosen: dict[int, tuple[str, Layout]] = {}
     for pattern, placements in (plan or {}).items():
         paths = [path for path in tensors if _matches(pattern, path)]
@@ -63,6 +63,7 @@ def shard_parameters(module: Module, axis: str) -> None:
 
     A matrix is gathered just before each use and freed after it, and its gradient is reduce-scattered at once.
     """
-    layouts = [(parameter, split_over(parameter._value.type, axis)) for parameter in module.parameters()]
+    parameters = as_module(module, "shard_parameters").parameters()
+    layouts = [(parameter, split_over(parameter._value.type, axis)) for parameter in parameters]
     for parameter, layout in layouts:
         relayout(parameter, layout)

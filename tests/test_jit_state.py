@@ -1,0 +1,342 @@
+"""A jitted function against the same function run eagerly, when Python objects change around it and inside it."""
+
+import argparse
+import collections
+import copy
+import dataclasses
+import functools
+import gc
+import types
+import weakref
+
+import numpy as np
+import pytest
+from oracles import close, distinct, eagerly_and_compiled, square_mesh
+
+import mpipar as mp
+
+pytestmark = pytest.mark.mpi
+SCALE = 1
+
+
+def rows(array):
+    return mp.shard_tensor(np.float32(array), square_mesh(), {"y": mp.Shard(0)})
+
+
+def counted_jit(function):
+    traces = []
+    return mp.jit(lambda *args: traces.append(1) or function(*args)), traces
+
+
+class Plain:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+class Slotted:
+    __slots__ = ("value", "other")
+
+    def __init__(self, value, other=None):
+        self.value, self.other = value, other
+
+
+class Holder(mp.nn.Module):
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+class Fields(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+class OwnNamespace(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+    other: object = None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    value: object
+    other: object = None
+
+
+Named = collections.namedtuple("Named", "value other")
+MUTABLE = [Plain, Slotted, Holder, Fields, OwnNamespace, Record, types.SimpleNamespace, argparse.Namespace]
+TREES = [Fields, OwnNamespace, Record, Frozen, Named]
+
+
+@pytest.mark.parametrize("kind", MUTABLE)
+@pytest.mark.parametrize("passed", [True, False])
+def test_a_replaced_field_is_noticed(kind, passed):
+    state, x = kind(value=rows([1, 2, 3]), other=2), rows([1, 10, 100])
+    f = mp.jit((lambda s, x: (s.value * x).sum() * s.other) if passed else lambda _, x: state.value @ x * state.other)
+    found = [f(state if passed else None, x).item()]
+    for name, value in ("value", rows([3, 2, 1])), ("other", -1), ("value", mp.ones(3)), ("other", mp.tensor(0.5)):
+        setattr(state, name, value)
+        found.append(f(state if passed else None, x).item())
+    assert found == [642, 246, -123, -111, 55.5]
+
+
+@pytest.mark.parametrize("kind", MUTABLE)
+def test_a_rebound_field_is_written_on_every_call_of_one_trace(kind):
+    def step(state, x):
+        state.other, state.value = state.value, 0.5 * state.value + x
+
+    first = rows([0, 8, 16])
+    (step, traces), state = counted_jit(step), kind(value=first, other=None)
+    for _ in range(4):
+        step(state, rows([1, 2, 3]))
+    close(state.value, [1.875, 4.25, 6.625])
+    close(state.other, [1.75, 4.5, 7.25])
+    close(first, [0, 8, 16])
+    assert len(traces) <= 2  # a dict's unread entry counts, and starts as None
+
+
+def test_containers_inside_a_module_are_state():
+    class Memory(mp.nn.Module):
+        def __init__(self):
+            self.pair, self.seen, self.named = (mp.zeros(3), mp.ones(3)), [], {"calls": 0}
+
+        def forward(self, x):
+            self.pair = self.pair[1], self.pair[0] + x
+            self.seen.append(x.sum())
+            self.named = {"calls": self.named["calls"] + 1}
+            return sum(self.seen) * self.named["calls"] + self.pair[0]
+
+    eager, compiled = Memory(), mp.jit(Memory())
+    for k in range(4):
+        close(compiled(rows([k, 1, 2])), eager(rows([k, 1, 2])).numpy())
+    assert [x.item() for x in compiled.seen] == [3, 4, 5, 6] and compiled.named == {"calls": 4}
+
+
+def test_variables_are_followed(monkeypatch):
+    total, offset = mp.zeros(()), 0
+
+    def helper(x):
+        return x * SCALE + offset
+
+    @mp.jit
+    def add(x):
+        nonlocal total
+        total = total + helper(x).sum()
+
+    add(rows([1, 2]))
+    monkeypatch.setitem(globals(), "SCALE", 10)
+    add(rows([1, 2]))
+    offset = 100
+    add(rows([1, 2]))
+    assert total.item() == 3 + 30 + 230
+
+
+def test_what_is_not_read_does_not_trace_again():
+    model = Holder(layer=mp.nn.Linear(3, 1), steps=0)
+    trainer = Plain(model=model, losses=[], steps=0)
+    step, traces = counted_jit(lambda t, x: t.model.layer(x).sum() + len(t.model.parameters()))
+    for _ in range(3):
+        trainer.losses.append(step(trainer, rows([[1, 2, 3]])).item())
+        trainer.steps, model.steps = trainer.steps + 1, model.steps + 1
+    assert len(traces) == 1
+
+
+def test_a_module_is_followed_however_it_is_reached():
+    model, x = mp.nn.Sequential(mp.nn.Linear(2, 2), mp.nn.Dropout(0)), rows(distinct(5, 2))
+    hidden = weakref.ref(model)
+    f = mp.jit(lambda x: hidden()(x))
+    changes = [
+        lambda: setattr(model[0], "weight", mp.nn.Parameter(np.float32([[1, 2], [3, 4]]))),
+        lambda: setattr(model[0], "bias", None),
+        lambda: setattr(model, "2", mp.tanh),
+        lambda: setattr(model, "0", mp.nn.Linear(2, 3)),
+        lambda: setattr(model[0], "forward", lambda x: -x),
+        lambda: setattr(model[1], "p", 1),
+        model.eval,
+    ]
+    for change in [lambda: None, *changes]:
+        change()
+        close(f(x), model(x).numpy())
+
+
+def test_a_mode_that_is_set_inside_is_set_on_every_call():
+    model = mp.nn.Dropout(1)
+    evaluate = mp.jit(lambda x: model.eval()(x))
+    for _ in range(2):
+        assert evaluate(rows([1, 2])).tolist() == [1, 2] and not model.training
+        model.train()
+
+
+def test_an_array_attribute_that_is_changed_in_place_is_noticed():
+    model = Holder(mask=np.ones(3, np.float32))
+    f = mp.jit(lambda x: (x * model.mask).sum())
+    assert f(rows([1, 2, 4])).item() == 7
+    model.mask[1] = 0
+    assert f(rows([1, 2, 4])).item() == 5
+
+
+@eagerly_and_compiled
+def test_a_buffer_that_is_also_held_elsewhere_keeps_both_meanings(run):
+    model = Holder(average=rows([1, 2]))
+    first = weakref.ref(kept := model.average)
+
+    def step():
+        model.average = model.average + first()
+
+    step = run(step)
+    for _ in range(3):
+        step()
+    assert (model.average.tolist(), kept.tolist()) == ([4, 8], [1, 2])
+
+
+def test_one_dict_passed_twice_sees_its_own_writes():
+    @mp.jit
+    def write(a, b):
+        a["x"] = a["x"] + 1
+        return a, b["x"] * 1
+
+    a, b = {"x": mp.zeros(())}, {"x": mp.zeros(())}
+    assert [write(*pair)[1].item() for pair in ((a, b), (a, a), (b, a))] == [0, 2, 2]
+    assert write(a, b)[0] is a
+
+
+def test_a_write_reaches_a_dict_through_a_nested_jit_and_a_stage():
+    class Add(mp.nn.Module):
+        def forward(self, state):
+            state["total"] = state["total"] + state["x"].sum()
+
+    stage = mp.parallelize(Add(), mp.make_mesh(pp=-1).select(pp=-1))
+    inner, state = mp.jit(stage), {"total": mp.zeros(()), "x": np.float32([1, 2])}
+    for run in stage, inner, mp.jit(lambda state: inner(state)):
+        run(state)
+    assert state["total"].item() == 9 and type(state["x"]) is np.ndarray
+
+
+@eagerly_and_compiled
+def test_a_gradient_flows_through_rebound_state(run):
+    cell = Holder(w=mp.nn.Parameter(np.float32(2)), h=mp.ones(()))
+    step = run(lambda: setattr(cell, "h", cell.h * cell.w))
+    for _ in range(3):
+        step()
+    cell.h.backward()
+    assert (cell.h.item(), cell.w.grad.item()) == (8, 12)
+
+
+def test_a_cached_table_is_made_once_and_a_new_parameter_is_refused():
+    class Lazy(mp.nn.Module):
+        @functools.cached_property
+        def table(self):
+            return mp.arange(8.0)
+
+    model = Lazy()
+    f = mp.jit(lambda x: (x + model.table[: len(x)]).sum())
+    assert [f(rows([0] * n)).item() for n in (3, 4, 3)] == [3, 6, 3] and model.table.tolist() == list(range(8))
+    with pytest.raises(mp.TraceError, match="make it before"):
+        mp.jit(lambda: setattr(model, "w", mp.nn.Parameter(mp.ones(2) * 2)))()
+    assert not hasattr(model, "w")
+
+
+def test_a_failed_call_and_a_plan_rebind_nothing():
+    model = Holder(total=(before := mp.zeros(())))
+
+    @mp.jit
+    def step(index):
+        model.total = model.total + mp.arange(3.0)[index].sum()
+
+    step.plan(np.array([1]))
+    with pytest.raises(IndexError):
+        step(np.array([3]))
+    assert model.total is before and "__getattribute__" not in vars(Holder)
+
+
+@pytest.mark.parametrize("kind", TREES)
+def test_containers_keep_their_types_in_every_transformation(kind):
+    def swap(tree):
+        assert type(tree) is kind
+        return kind(value=tree.other * 2, other=tree.value + 1)
+
+    x, y = distinct(4, dtype=np.float32), distinct(4, seed=1, dtype=np.float32)
+    stage = mp.parallelize(Holder(forward=swap), mp.make_mesh(pp=-1).select(pp=0))
+    for function in mp.jit(swap), mp.recompute(swap), mp.microbatch(swap, 2, combine="concat"), stage:
+        result = function(kind(value=rows(x), other=rows(y)))
+        assert type(result) is kind
+        close(result.value, 2 * y), close(result.other, x + 1)
+    gradient = mp.grad(lambda tree: (tree.value * tree.other).sum())(kind(value=rows(x), other=y))
+    assert type(gradient) is kind
+    close(gradient.value, y), close(gradient.other, x)
+
+
+def test_new_records_with_arrays_share_a_trace():
+    f, traces = counted_jit(lambda batch: batch.value.sum() * batch.other)
+    assert [f(Record(np.full(2, k), 10)).item() for k in range(3)] == [0, 20, 40] and len(traces) == 1
+
+
+WRAPPERS = [mp.jit, mp.recompute, functools.partial(mp.microbatch, n=2, combine="concat")]
+
+
+@pytest.mark.parametrize("wrap", [*WRAPPERS, lambda layer: mp.jit(mp.recompute(layer))])
+def test_a_wrapped_module_is_still_that_module(wrap, tmp_path):
+    inner = mp.nn.Sequential(mp.nn.Linear(3, 4), mp.nn.Dropout(1))
+    model, x = mp.nn.Sequential(wrap(inner), mp.nn.Linear(4, 1)), rows(distinct(6, 3))
+    assert list(model.state_dict()) == ["0.0.weight", "0.0.bias", "1.weight", "1.bias"]
+    mp.parallelize(model.eval(), square_mesh(), {"0.0.weight": {"y": mp.Shard(1)}})
+    assert inner[0].weight.placements[1] == mp.Shard(1) and model[0].eval() is model[0]
+    twin, expected = copy.deepcopy(model), model[1](inner[0](x)).numpy()
+    path = f"{square_mesh().comm().bcast(tmp_path)}/model.safetensors"
+    mp.save(path, {"model": wrap(model)})
+    mp.assign(inner[0].weight, 0)
+    close(twin(x), expected)
+    mp.load(path, {"model": model})
+    close(model(x), expected)
+
+
+def test_a_wrapper_beside_its_module_changes_no_path():
+    layer = mp.nn.Linear(1, 1, bias=False)
+    assert list(Holder(fast=mp.jit(layer), layer=layer).state_dict()) == ["layer.weight"]
+
+
+@pytest.mark.parametrize("foreign", [Plain(weight=np.ones(2)), {"w": 1}, mp.jit(mp.relu)])
+def test_parallelize_refuses_what_is_no_module(foreign):
+    for call in lambda: mp.parallelize(foreign, square_mesh()), lambda: mp.shard_parameters(foreign, "y"):
+        with pytest.raises(mp.DTypeError, match="takes an mp.nn.Module"):
+            call()
+
+
+@eagerly_and_compiled
+def test_augmented_assignment_writes_to_leaves_under_no_grad_only(run):
+    leaves = [mp.nn.Parameter(rows([2, 4])), mp.tensor([2.0, 4.0], requires_grad=True)]
+    plain = mp.ones(2)
+
+    def step():
+        for p in [*leaves, plain]:
+            h = p
+            h += 100
+            with mp.no_grad():
+                p -= 1
+                p *= 3
+                p /= 2
+                p **= 2
+
+    run(step)()
+    assert [x.tolist() for x in leaves] == [[2.25, 20.25]] * 2 and plain.tolist() == [1, 1]
+    assert all(x.requires_grad for x in leaves)
+
+
+def test_the_cache_keeps_no_model_alive():
+    class Net(mp.nn.Linear):
+        @mp.jit
+        def step(self, x):
+            self(x).sum().backward()
+            self.optimizer.step()
+
+    model = Net(2, 2)
+    model.optimizer = mp.optim.AdamW(model.parameters())
+    model.step(rows([[1, 2]]))
+    alive = [weakref.ref(x) for x in (model, model.weight, *model.optimizer.state_dict().values())]
+    del model
+    gc.collect(), gc.collect()
+    assert not any(reference() is not None for reference in alive)
