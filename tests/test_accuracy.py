@@ -68,7 +68,7 @@ def test_scalars_and_integers_are_not_rounded_to_half_precision(run, half):
 
 @halves
 @eagerly_and_compiled
-def test_comparisons_and_gradients_see_the_scalar_as_it_is(run, half):
+def test_a_comparison_rounds_its_scalar_but_never_to_zero_or_infinity(run, half):
     x = np.array([0, 1, 2, np.inf], half)
 
     def results(x):
@@ -76,7 +76,7 @@ def test_comparisons_and_gradients_see_the_scalar_as_it_is(run, half):
         return tests, mp.grad(lambda x: (mp.clip(x, 1.0001, 2) + mp.maximum(x, 1.0001)).sum())(x)
 
     tests, gradient = run(results)(x)
-    assert [test.tolist() for test in tests] == [[0, 1, 1, 1], [1, 1, 0, 0], [0] * 4, [0, 0, 0, 1], [0] * 4]
+    assert [test.tolist() for test in tests] == [[0, 1, 1, 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1], [0, 1, 0, 0]]
     same(gradient, np.array([0, 0, 2, 1], half))
 
 

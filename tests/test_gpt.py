@@ -261,7 +261,7 @@ def test_greedy_generation_of_a_ragged_batch_past_the_context(folder):
         for _ in range(6):
             prompt.append(numpy_gpt2(prompt[-CONTEXT:])[-1].argmax())
         assert row.tolist() == prompt
-    assert model.training and model.blocks[0].dropout.training and model._next_logits._traces == 1
+    assert model.training and model.blocks[0].dropout.training and model._next_logits._cache.traces == 1
 
 
 def test_sampling_follows_temperature_and_top_k(folder):

@@ -185,7 +185,7 @@ def test_generated_code_that_one_rank_cannot_compile_raises_on_all(tmp_path):
         try:
             mp.jit(mp.gelu)(np.ones(3))
         except mp.Error as error:
-            print("bug in mpipar" in str(error), end=" ")
+            mp.print(mp.make_mesh(x=2).comm().allgather("bug in mpipar" in str(error)))
     """
     job = run_script(2, tmp_path, source)
-    assert (job.returncode, job.stdout.split()) == (0, ["True", "True"]), job.stderr
+    assert (job.returncode, job.stdout) == (0, "[True, True]\n"), job.stderr

@@ -80,12 +80,15 @@ def test_a_composite_has_values_state_and_gradients():
     close(gate.weight.grad, (array / np.cosh(array * weight) ** 2).sum(0), 2e-2)
 
 
+TRACES = []
+
+
 class Root(mp.nn.Composite):
     def __init__(self, dtype):
-        self.add, self.sqrt, self.traces = mp.add.precision(dtype), mp.sqrt.precision(dtype), []
+        self.add, self.sqrt = mp.add.precision(dtype), mp.sqrt.precision(dtype)
 
     def forward(self, x, y):
-        self.traces.append(x.shape)
+        TRACES.append(x.shape)
         return self.sqrt(self.add(x, y))
 
 
@@ -93,7 +96,7 @@ def test_a_composite_is_one_kernel_that_rounds_inside():
     x, y = np.float16([40000, 9]), np.float32([40000, 16])
     narrow, wide = Root(mp.float16), Root(mp.float32)
     assert narrow(x, y).tolist() == narrow(x, y).tolist() == [np.inf, 5]
-    assert len(narrow.traces) == 1
+    assert len(TRACES) == 1
     assert (narrow(x, y).dtype, wide(x, x).dtype) == (mp.float32, mp.float16)
     close(wide(x, x), np.sqrt([80000, 18]), 1e-3)
     assert len(mp.jit(narrow).plan(x, y).kernels) == 1
