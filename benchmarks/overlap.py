@@ -34,10 +34,10 @@ class LibraryAllReduce:
 
 def on_each_host() -> None:
     import mpipar as mp
-    from mpipar._runtime import executable
+    from mpipar._runtime import mirror
 
     pairs = [mp.nn.Sequential(mp.nn.Linear(512, 2048, False), mp.gelu, mp.nn.Linear(2048, 512, False)) for _ in "1234"]
-    model, own, found = mp.nn.Sequential(*pairs), executable.Transfer, {}
+    model, own, found = mp.nn.Sequential(*pairs), mirror.Transfer, {}
     mp.parallelize(model, mp.make_mesh(tp=2), {"*.0.weight": [mp.Shard(1)], "*.2.weight": [mp.Shard(0)]})
     optimizer, rows = mp.optim.SGD(model.parameters()), mp.random.normal((512, 512))
 
@@ -53,7 +53,7 @@ def on_each_host() -> None:
         optimizer.zero_grad()
 
     for way in WAYS:
-        executable.Transfer, marks = LibraryAllReduce if "Iallreduce" in way else own, []
+        mirror.Transfer, marks = LibraryAllReduce if "Iallreduce" in way else own, []
         for _ in range(20):
             step(way)
             marks.append(time.perf_counter())

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import models
 
 import mpipar as mp
-from mpipar._runtime.watchers import observers
+from mpipar._runtime.hooks import call_observers
 
 run = models.options()
 model, mesh = models.build(run.model, run.depth, run.rows), mp.make_mesh(dp=run.dp, tp=run.tp)
@@ -40,9 +40,9 @@ def step(*batch):
 def seconds_in_products() -> float:
     """Of one step. Attention counts whole, softmax and all, since its products cannot be timed apart."""
     spans = []
-    observers.append(lambda call, start, stop, arrived: spans.append((stop - start) * (call.step.flops > 0)))
+    call_observers.append(lambda call, start, stop, arrived: spans.append((stop - start) * (call.step.flops > 0)))
     step(*batch)
-    observers.pop()
+    call_observers.pop()
     return sum(spans)
 
 

@@ -4,8 +4,8 @@ On any mesh, shape and rank count, a program computes what it computes on one pr
 clear error.
 """
 
-import mpipar._tensor.dispatch as _dispatch  # noqa: F401  (gives Tensor its NumPy protocols)
-import mpipar._tensor.ops.subscripts as _subscripts  # noqa: F401  (and its indexing)
+import mpipar._ops.dispatch as _dispatch  # noqa: F401  (gives Tensor its NumPy protocols)
+import mpipar._ops.subscripts as _subscripts  # noqa: F401  (and its indexing)
 from mpipar import debug, io, linalg, models, nn, optim, random, testing
 from mpipar._base.dtypes import (
     bfloat16,
@@ -35,26 +35,13 @@ from mpipar._base.errors import (
     TraceError,
 )
 from mpipar._base.version import __version__
-from mpipar._report.plan import Plan
-from mpipar._report.profile import Profile
-from mpipar._runtime.profiler import profile
-from mpipar._sharding.collective import Collective
-from mpipar._sharding.placements import Partial, Placement, Replicate, Shard
-from mpipar._tensor.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
-from mpipar._tensor.distribute import from_local, reshard, shard_tensor, tensor
-from mpipar._tensor.gradients import grad, no_grad, recompute, value_and_grad, vjp
-from mpipar._tensor.jit import jit
-from mpipar._tensor.local_map import local_map
-from mpipar._tensor.mesh import ProcessMesh, make_mesh
-from mpipar._tensor.microbatch import microbatch
-from mpipar._tensor.operator import Operator
-from mpipar._tensor.ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
-from mpipar._tensor.ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
-from mpipar._tensor.ops.attention import attention
-from mpipar._tensor.ops.convolution import avg_pool2d, conv2d, max_pool2d
-from mpipar._tensor.ops.einsum import dot, einsum, outer, tensordot
-from mpipar._tensor.ops.indexing import bincount, one_hot, take, take_along_axis
-from mpipar._tensor.ops.logic import (
+from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
+from mpipar._ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
+from mpipar._ops.attention import attention
+from mpipar._ops.convolution import avg_pool2d, conv2d, max_pool2d
+from mpipar._ops.einsum import dot, einsum, outer, tensordot
+from mpipar._ops.indexing import bincount, one_hot, take, take_along_axis
+from mpipar._ops.logic import (
     allclose,
     array_equal,
     isclose,
@@ -66,9 +53,10 @@ from mpipar._tensor.ops.logic import (
     logical_or,
     logical_xor,
 )
-from mpipar._tensor.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, nll_loss
-from mpipar._tensor.ops.norms import batch_norm, l2_normalize, layer_norm, rms_norm
-from mpipar._tensor.ops.pointwise import (
+from mpipar._ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, nll_loss
+from mpipar._ops.norms import batch_norm, l2_normalize, layer_norm, rms_norm
+from mpipar._ops.operator import Operator
+from mpipar._ops.pointwise import (
     absolute,
     add,
     astype,
@@ -113,24 +101,10 @@ from mpipar._tensor.ops.pointwise import (
     tanh,
     where,
 )
-from mpipar._tensor.ops.pointwise import absolute as abs
-from mpipar._tensor.ops.products import matmul
-from mpipar._tensor.ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumsum,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    var,
-)
-from mpipar._tensor.ops.shapes import (
+from mpipar._ops.pointwise import absolute as abs
+from mpipar._ops.products import matmul
+from mpipar._ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, std, sum, var
+from mpipar._ops.shapes import (
     broadcast_to,
     concatenate,
     expand_dims,
@@ -142,12 +116,26 @@ from mpipar._tensor.ops.shapes import (
     swapaxes,
     transpose,
 )
-from mpipar._tensor.ops.sorting import argsort, sort, top_k
+from mpipar._ops.sorting import argsort, sort, top_k
+from mpipar._report.plan import Plan
+from mpipar._report.profile import Profile
+from mpipar._report.profiler import profile
+from mpipar._sharding.collective import Collective
+from mpipar._sharding.placements import Partial, Placement, Replicate, Shard
+from mpipar._tensor.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
+from mpipar._tensor.distribute import from_local, reshard, shard_tensor, tensor
+from mpipar._tensor.mesh import ProcessMesh, make_mesh
 from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
-from mpipar._tensor.tracing import dry_run
 from mpipar._tensor.world import barrier, forbid_collectives, init, print, rank, record_collectives, world_size
 from mpipar._tools.visualize import visualize
+from mpipar._transforms.control import cond, scan, while_loop
+from mpipar._transforms.custom_vjp import custom_vjp
+from mpipar._transforms.gradients import grad, no_grad, recompute, value_and_grad, vjp
+from mpipar._transforms.jit import jit
+from mpipar._transforms.local_map import local_map
+from mpipar._transforms.microbatch import microbatch
+from mpipar._transforms.tracing import dry_run
 from mpipar.io._checkpoint import load, save
 from mpipar.io._errors import FileError, FormatError
 from mpipar.nn._parallelize import parallelize, shard_parameters
@@ -173,5 +161,5 @@ __all__ = [
     "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
     "tan", "tanh", "tensor", "tensordot", "testing", "tile", "top_k", "transpose", "tril", "triu", "uint16", "uint32",
     "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp", "where", "world_size", "zeros", "zeros_like",
-    "__version__",
+    "cond", "custom_vjp", "scan", "while_loop", "__version__",
 ]  # fmt: skip

@@ -1,5 +1,5 @@
 """Linear algebra under NumPy's names."""
 
-from mpipar._tensor.ops.norms import norm
+from mpipar._ops.norms import norm
 
 __all__ = ["norm"]

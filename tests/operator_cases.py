@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from oracles import distinct
 
-from mpipar._tensor.operator import OPERATORS
+from mpipar._tensor.registry import OPERATORS
 
 
 class Case(NamedTuple):

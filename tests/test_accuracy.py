@@ -6,7 +6,7 @@ from jobs import run_script
 from oracles import close, distinct, eagerly_and_compiled
 
 import mpipar as mp
-from mpipar._kernels import loops
+from mpipar._backends.c import loops
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
 halves = pytest.mark.parametrize("half", [mp.float16, mp.bfloat16], ids=str)
@@ -77,7 +77,7 @@ def test_a_comparison_rounds_its_scalar_but_never_to_zero_or_infinity(run, half)
 
     tests, gradient = run(results)(x)
     assert [test.tolist() for test in tests] == [[0, 1, 1, 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1], [0, 1, 0, 0]]
-    same(gradient, np.array([0, 0, 2, 1], half))
+    same(gradient, np.array([0, 1, 2, 1], half))
 
 
 @pytest.mark.mpi

@@ -9,9 +9,9 @@ from jobs import run_script
 from oracles import close
 
 import mpipar as mp
+from mpipar._backends.c import library
 from mpipar._comm import transfer
-from mpipar._graph import engine
-from mpipar._kernels import library
+from mpipar._partition import recording
 
 
 @pytest.mark.mpi
@@ -94,6 +94,6 @@ def test_limits_are_refused(monkeypatch):
             make((1,) * 17)
     with pytest.raises(mp.ShardingError, match="8 axes"):
         mp.ProcessMesh(np.zeros((1,) * 9, int))
-    monkeypatch.setattr(engine, "MAX_GRAPH_NODES", 100)
+    monkeypatch.setattr(recording, "MAX_GRAPH_NODES", 100)
     with pytest.raises(mp.TraceError, match="100 operations"):
         mp.jit(lambda x: sum(x * k for k in itertools.count()))(mp.ones(1))

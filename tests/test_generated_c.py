@@ -6,7 +6,7 @@ import pytest
 
 import mpipar as mp
 from mpipar._base import dtypes
-from mpipar._graph.primitive import PRIMITIVES
+from mpipar._ir.primitive import PRIMITIVES
 from mpipar._tensor.tensor import read, wrap
 
 FLOATS = [0, -0.0, 1e-9, -1e-4, 0.3, 0.5, -0.5, 1, 1.5, 2.5, -2.5, 3.7, -7.1, 20, 100, 1e4, np.inf, -np.inf, np.nan]
@@ -38,7 +38,9 @@ def takes(name, dtype):
     return dtype not in dtypes.FLOATS or not name.startswith(("bitwise", "right"))
 
 
-@pytest.mark.parametrize("name", sorted({name for name, p in PRIMITIVES.items() if p.c} - {"iota"} - WITHOUT_C))
+@pytest.mark.parametrize(
+    "name", sorted({name for name, p in PRIMITIVES.items() if p.expression and p.rule} - {"iota"} - WITHOUT_C)
+)
 def test_c_agrees_with_numpy(name):
     def apply(calls):
         return [wrap(PRIMITIVES[name](*map(read, tensors), **params)) for tensors, params in calls]

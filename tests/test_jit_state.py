@@ -340,3 +340,11 @@ def test_the_cache_keeps_no_model_alive():
     del model
     gc.collect(), gc.collect()
     assert not any(reference() is not None for reference in alive)
+
+
+def test_one_rank_may_trace_again_alone_if_the_plan_stays_the_same():
+    model = Holder(verbose=False)
+    total = mp.jit(lambda x: (model.verbose, x.sum())[1])
+    for step in range(3):
+        model.verbose = mp.rank() == 0 and step == 1
+        assert total(rows([1, 2, 4])).item() == 7

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from jobs import run_script
 
-from mpipar._kernels import cache, store
+from mpipar._backends.c import cache, store
 
 
 @pytest.fixture(autouse=True)

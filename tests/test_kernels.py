@@ -6,7 +6,7 @@ from jobs import run_script
 from oracles import close
 
 import mpipar as mp
-from mpipar._kernels import blas, matmul
+from mpipar._backends.c import blas, matmul
 
 EDGES = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 1e-38, -1e-20, 88.7, 88.8, -87.5, -103.0, -104.5, 3e38, -3e38, 1.0]
 RNG = np.random.default_rng(0)

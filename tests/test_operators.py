@@ -8,7 +8,7 @@ from operator_cases import CASES
 from oracles import all_placements, check_operator, close, distinct, kinds, place, square_mesh
 
 import mpipar as mp
-from mpipar._tensor.operator import OPERATORS
+from mpipar._tensor.registry import OPERATORS
 
 ELSEWHERE = {"attention", "dropout"}
 

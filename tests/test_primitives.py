@@ -8,10 +8,10 @@ import pytest
 from oracles import check_operator, distinct
 
 import mpipar as mp
-from mpipar._graph import contraction, indexing, movement
-from mpipar._graph import elementwise as e
-from mpipar._graph.primitive import PRIMITIVES, Op, unpartitioned
-from mpipar._tensor.creation import indices
+from mpipar._ir.primitive import PRIMITIVES, Op
+from mpipar._partition.layouts import indices
+from mpipar._primitives import contraction, indexing, movement
+from mpipar._primitives import elementwise as e
 from mpipar._tensor.tensor import read, wrap
 
 X, Y, ROW = distinct(3, 5), distinct(3, 5, seed=1), distinct(5, seed=2)
@@ -41,7 +41,7 @@ UNARY = {
 BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder", "floor_divide", "less"]
 CASES = [
     *((getattr(e, name), {}, function, X) for name, function in UNARY.items()),
-    *((getattr(e, name), {}, getattr(np, name), POSITIVE) for name in ("log", "log1p", "sqrt")),
+    *((getattr(e, name), {}, getattr(np, name), POSITIVE) for name in ("log", "log2", "log10", "log1p", "sqrt")),
     *((getattr(e, name), {}, getattr(np, name), X, ROW) for name in BINARY),
     *(
         (getattr(e, name), {}, getattr(np, name), INTS, INTS[::-1] % 3)
@@ -92,7 +92,7 @@ def test_value_and_gradient(case):
         is_pending_extreme = params.get("kind") in ("max", "min")
         return result + 0 if is_pending_extreme else result
 
-    structural = primitive.c is None or primitive in (movement.broadcast, e.where, e.divide)
+    structural = primitive.expression is None or primitive in (movement.broadcast, e.where, e.divide)
     check_operator(ours, oracle, *arrays, layouts=None, compiled=int(structural))
 
 
@@ -140,7 +140,7 @@ def test_no_primitive_is_left_untested():
         p for module in (e, movement, contraction, indexing) for p in vars(module).values() if p in PRIMITIVES.values()
     }
     tested = {case[0] for case in CASES} | {movement.iota, e.threefry}
-    assert {p.name for p in declared_here - tested if p.rule is not unpartitioned} == set()
+    assert {p.name for p in declared_here - tested if p.rule is not None} == set()
 
 
 def test_a_digest_does_not_depend_on_how_equal_parameters_are_spelled():

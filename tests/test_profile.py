@@ -7,8 +7,8 @@ import pytest
 from jobs import run_script
 
 import mpipar as mp
+from mpipar._report import profiler
 from mpipar._report.profile import Event, Profile, RankTimes, add_up
-from mpipar._runtime import profiler
 
 
 def slices(path):
@@ -62,8 +62,9 @@ def test_a_rank_whose_clock_is_an_hour_ahead_is_aligned(tmp_path):
         tmp_path,
         """
         import time
-        from mpipar._runtime import profiler
-        profiler.perf_counter = lambda: time.perf_counter() + 3600 * mp.rank()
+        from mpipar._report import profiler
+        ahead = 3600 * mp.rank()
+        time.perf_counter = profiler.perf_counter = lambda now=time.perf_counter: now() + ahead
         with mp.profile("trace.json"):
             time.sleep(mp.rank())
             mp.barrier()

@@ -14,7 +14,7 @@ def test_random_programs_agree_with_numpy(batch):
 
 
 def test_the_comparison_notices_a_wrong_gradient(monkeypatch):
-    monkeypatch.setattr("mpipar._tensor.ops.activations._gelu_gradient", lambda g, result, x: [g])
+    monkeypatch.setattr("mpipar._ops.activations._gelu_gradient", lambda g, result, x: [g])
     with pytest.raises(AssertionError) as failure:
         for seed in range(200):
             check_program(seed, compiled=False)

@@ -4,7 +4,7 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -73,6 +73,8 @@ class World:
         self.tag_limit: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self.history = 0
         self.in_flight: dict[Pending, None] = {}
+        self.comparison_observers: list[Callable[[str, float, float], None]] = []
+        """Get the name of each comparison between ranks, and the `perf_counter` at its start and stop."""
         self._interrupted: list[Pending] = []
         self._groups: dict[tuple[int, ...], Any] = {}
         self._group_comm = self.comm.Dup()
@@ -114,8 +116,12 @@ class World:
         numbers = list(numbers)
         if self.size == 1:
             return numbers, numbers
-        self.begin(_name_digest(what.partition(":")[0]) + len(numbers), what)
-        return self._compare(numbers)
+        started, name = time.perf_counter(), what.partition(":")[0]
+        self.begin(_name_digest(name) + len(numbers), what)
+        extremes = self._compare(numbers)
+        for observer in self.comparison_observers:
+            observer(name, started, time.perf_counter())
+        return extremes
 
     def agree(self, digest: int, what: str, cure: str) -> None:
         """Raise on every rank unless all have the same `digest`."""

@@ -4,43 +4,72 @@ from collections.abc import Sequence
 
 from mpipar._compiler.fuse import fuse
 from mpipar._compiler.memory import plan_memory
-from mpipar._compiler.program import Program
+from mpipar._compiler.program import Commit, Program
 from mpipar._compiler.project import project
-from mpipar._compiler.schedule import schedule
-from mpipar._compiler.simplify import simplify
-from mpipar._graph.value import Value
+from mpipar._compiler.schedule import Event, schedule
+from mpipar._compiler.simplify import base, simplify
+from mpipar._compiler.steps import Step
+from mpipar._compiler.target import Target
+from mpipar._ir import verify
+from mpipar._ir.graph import Graph
 
 
 class Compilation:
-    """A trace, simplified, fused and scheduled. Up to here nothing depends on the rank."""
+    """A partitioned graph, simplified, fused and scheduled. Up to here nothing depends on the rank.
+
+    Args:
+        graph: The partitioned graph.
+        target: The back end.
+        world_size: The number of ranks.
+        donated: By output, the input whose memory it is written to.
+        is_body: Whether a loop or a branch of another plan runs it, which provides the memory of all its outputs.
+    """
 
     def __init__(
-        self,
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        donated: dict[int, int],
-        ranks: int,
-        fallible: Sequence[Value],
+        self, graph: Graph, target: Target, world_size: int, donated: dict[int, int], is_body: bool = False
     ) -> None:
-        self.world_size = ranks
-        self._inputs, self._donated = list(inputs), donated
-        self._nodes, self._results = simplify(outputs, fallible)
-        replaces = {self._results[output]: self._inputs[index] for output, index in donated.items()}
-        self.events = schedule(fuse(self._nodes, self._results), replaces)
+        self.target, self.world_size, self._donated, self._is_body = target, world_size, donated, is_body
+        self.graph = verify.after("simplifying", simplify(graph, target))
+        steps = fuse(self.graph, target)
+        self._bodies: dict[Step, list[Compilation]] = {}
+        for step in steps:
+            bodies = self._bodies[step] = [Compilation(x, target, world_size, {}, True) for x in step.op.bodies]
+            step.body_seconds = max((body.seconds for body in bodies), default=0.0)
+        self.events = schedule(steps, {self.graph.outputs[out]: graph.inputs[index] for out, index in donated.items()})
+        if verify.is_on:
+            verify_order(self.graph, self.events)
+
+    @property
+    def seconds(self) -> float:
+        """The cost of all steps, one after another."""
+        return sum(step.seconds for action, step in self.events if action != "wait")
 
     def program(self, rank: int) -> Program:
         """What `rank` does."""
-        types = [value.type for value in self._inputs]
+        types = [value.type for value in self.graph.inputs]
         program = Program(rank, self.world_size, self.events, types, self._donated)
-        project(program, self._nodes, self._inputs, self._results)
-        plan_memory(program)
+        project(program, self.graph, lambda step: [body.program(rank) for body in self._bodies[step]])
+        if self._is_body:
+            program.commit = Commit()  # it writes no state, and the plan that runs it holds the vote
+        plan_memory(program, self._is_body)
         return program
 
     def fingerprint(self) -> int:
         """A hash of the graph, its constants and its order, for ranks to compare."""
-        digests = {value: index for index, value in enumerate(self._inputs)}
-        for node in self._nodes:
-            assert node.op is not None
-            digests[node] = hash((node.op.digest, *(digests.get(x, x.digest) for x in node.inputs)))
-        order = (digests[step.last] for _, step in self.events)
-        return hash((*order, *(digests[node] for node in self._results)))
+        order = (self.graph.digests[step.nodes[-1].results[0]] for _, step in self.events)
+        return hash((*order, self.graph.digest))
+
+
+def verify_order(graph: Graph, events: Sequence[Event]) -> None:
+    """Check that each step comes after those whose results it reads, and that each collective is awaited."""
+    ready, started = set(graph.inputs), set[Step]()
+    for action, step in events:
+        if action == "wait":
+            started.remove(step)
+        else:
+            assert all(x in ready or x.data is not None for x in map(base, step.inputs)), f"{step.name} is too early"
+        if action == "start":
+            started.add(step)
+        else:
+            ready.update(step.outputs)
+    assert not started and ready.issuperset(graph.outputs), "the schedule leaves work undone"

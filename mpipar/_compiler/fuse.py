@@ -1,15 +1,17 @@
-"""Groups element-wise nodes and reductions into loops, and decides which values are stored.
+"""Groups nodes into steps, by the back end's patterns and into fused loops, and decides which values are stored.
 
 A loop runs over the elements of one type. A reduction over its last dim can be used again in the same loop, row
 by row, so a softmax, a norm or the gradient of either is one pass over memory.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
-from mpipar._compiler.simplify import base, is_view
+from mpipar._compiler.simplify import base
 from mpipar._compiler.steps import Step
-from mpipar._graph.contraction import reduce
-from mpipar._graph.value import Value, ancestry
+from mpipar._compiler.target import Target
+from mpipar._ir.graph import Graph, Node, Value, ancestry
+from mpipar._ir.primitive import Kind
 from mpipar._sharding.layout import TensorType
 
 _MAX_LOOP_NODES = 160
@@ -18,50 +20,78 @@ _WORTH_SHARING = 1 << 12
 """Loops that read the same input are merged if it has this many elements."""
 
 
-def fuses(node: Value) -> bool:
-    """Whether a node can be part of a loop."""
-    op = node.op
-    return op is not None and (
-        op.primitive is reduce or (op.primitive.c is not None and op.primitive.c(op) is not None)
-    )
+def is_reduction(value: Value) -> bool:
+    """Whether a value is the result of a reduction."""
+    return value.node is not None and value.node.op.kind is Kind.REDUCTION
 
 
-def is_reduction(node: Value) -> bool:
-    """Whether a node reduces."""
-    return node.op is not None and node.op.primitive is reduce
+def reduces_across_rows(value: Value) -> bool:
+    """Whether a value is a reduction whose result is known only when its loop has ended."""
+    return is_reduction(value) and value.op.params["axes"] != (value.type.ndim - 1,)
 
 
-def is_final(node: Value) -> bool:
-    """Whether a node is a reduction whose result is known only when its loop has ended."""
-    return node.op is not None and node.op.primitive is reduce and node.op.params["axes"] != (node.type.ndim - 1,)
-
-
-def fuse(nodes: Sequence[Value], results: Sequence[Value]) -> list[Step]:
-    """The steps that compute `results`, in program order."""
-    order = {node: index for index, node in enumerate(nodes)}
+def fuse(graph: Graph, target: Target) -> list[Step]:
+    """The steps that compute the graph, in program order."""
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    regions = _matched_regions(graph, target)
+    kinds = Kind.ELEMENTWISE, Kind.REDUCTION
+    fusable = {
+        node for node in graph.nodes if node not in regions and node.op.kind in kinds and target.can_fuse(node.op)
+    }
     grouping = _Grouping()
-    for node in nodes:
-        grouping.place(node)
-    home = grouping.home
-    steps = sorted(dict.fromkeys(home.values()), key=lambda step: max(order[node] for node in step.nodes))
-    recomputed = _recomputed(nodes, results, home)
+    for node in graph.nodes:
+        if node in fusable:
+            grouping.add_to_loop(node)
+        elif node in regions and regions[node].nodes[-1] is node:
+            grouping.add_step(regions[node])
+        elif node not in regions and not node.op.is_view:
+            grouping.add_step(Step([node]))
+    steps = sorted(dict.fromkeys(grouping.home.values()), key=lambda step: max(order[node] for node in step.nodes))
+    recomputed = _recomputed(graph, fusable, grouping.home)
 
-    wanted, live = {*results, *(node for node in nodes if node.op and node.op.primitive.may_fail)}, []
+    wanted, live = set(graph.outputs), []
     for step in reversed(steps):
-        step.outputs = sorted((node for node in step.nodes if node in wanted), key=order.__getitem__)
-        if step.outputs:
-            _complete(step, set(step.nodes), recomputed if step.domain else set(), order)
+        if step.domain is None:
+            _complete_step(step)
+        else:
+            _complete_loop(step, wanted, recomputed, order)
+        if not wanted.isdisjoint(step.outputs) or (step.domain is None and step.op.may_fail):
             wanted.update(map(base, step.inputs))
             live.append(step)
     return live[::-1]
 
 
-def _complete(step: Step, members: set[Value], recomputed: set[Value], order: dict[Value, int]) -> None:
-    inside = ancestry(step.outputs, lambda node: [x for x in node.inputs if x in members or x in recomputed])
-    step.nodes = sorted(inside, key=order.__getitem__)
-    computed = set(inside)
-    inputs = [x for node in step.nodes for x in node.inputs if x not in computed]
-    step.inputs = list(dict.fromkeys(x for x in inputs if not x.is_constant)) if step.domain else inputs
+def _matched_regions(graph: Graph, target: Target) -> dict[Node, Step]:
+    """The step of each node that a pattern takes. A later region may swallow an earlier one of a single node."""
+    uses = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
+    regions: dict[Node, Step] = {}
+    for node in graph.nodes:
+        for pattern in target.patterns:
+            nodes = pattern.match(node, uses)
+            if nodes and all(len(regions[x].nodes) == 1 for x in nodes if x in regions):
+                regions.update(dict.fromkeys(nodes, Step(list(nodes), pattern=pattern)))
+                break
+    return regions
+
+
+def _outside_inputs(nodes: Sequence[Node]) -> list[Value]:
+    inside = set(nodes)
+    return [x for node in nodes for x in node.inputs if x.node not in inside]
+
+
+def _complete_step(step: Step) -> None:
+    step.inputs, step.outputs = _outside_inputs(step.nodes), list(step.nodes[-1].results)
+
+
+def _complete_loop(step: Step, wanted: set[Value], recomputed: set[Node], order: dict[Node, int]) -> None:
+    """Keep what is wanted of a loop, and add the nodes of other loops that it computes again."""
+    members = set(step.nodes)
+    step.outputs = [node.results[0] for node in sorted(members, key=order.__getitem__) if node.results[0] in wanted]
+    inside = ancestry(
+        step.outputs, lambda value: [x for x in value.inputs if x.node in members or x.node in recomputed]
+    )
+    step.nodes = sorted((value.node for value in inside if value.node), key=order.__getitem__)
+    step.inputs = list(dict.fromkeys(x for x in _outside_inputs(step.nodes) if not x.is_constant))
 
 
 def _same_blocks(a: TensorType, b: TensorType) -> bool:
@@ -82,25 +112,23 @@ class _Grouping:
     """A loop stays open to new nodes until one outside it uses a result, so merging can never make a cycle."""
 
     def __init__(self) -> None:
-        self.home: dict[Value, Step] = {}
+        self.home: dict[Node | None, Step] = {}
         self._open: set[Step] = set()
-        self._last_reader: dict[Value, Value] = {}
+        self._last_reader: dict[Value, Node] = {}
 
-    def place(self, node: Value) -> None:
-        if is_view(node):
-            return
-        assert node.op is not None
-        producers = [(self.home.get(base(x)), x) for x in node.inputs]
-        if not fuses(node):
-            self._open.difference_update(step for step, _ in producers)
-            self.home[node] = Step([node])
-            return
-        self._open.difference_update(step for step, x in producers if is_view(x) or is_final(x))
+    def add_step(self, step: Step) -> None:
+        self._open.difference_update(self.home.get(base(x).node) for x in _outside_inputs(step.nodes))
+        self.home.update(dict.fromkeys(step.nodes, step))
+
+    def add_to_loop(self, node: Node) -> None:
+        producers = [(self.home.get(base(x).node), x) for x in node.inputs]
+        self._open.difference_update(step for step, x in producers if base(x) is not x or reduces_across_rows(x))
         large = [x for x in node.inputs if x.type.block_size >= _WORTH_SHARING]
         siblings = [self.home[self._last_reader[x]] for x in large if x in self._last_reader]
         self._last_reader.update(dict.fromkeys(large, node))
 
-        loop = self.home[node] = Step([node], node.op.operands[0] if is_reduction(node) else node.type)
+        domain = node.op.operands[0] if node.op.kind is Kind.REDUCTION else node.op.type
+        loop = self.home[node] = Step([node], domain)
         for step in [step for step, _ in producers if step] + siblings:
             if step is not loop and step in self._open and _can_merge(loop, step):
                 loop = self._merge(loop, step)
@@ -125,7 +153,7 @@ def _can_merge(a: Step, b: Step) -> bool:
     if _same_blocks(a.domain, b.domain):
         return True
     row = a if _is_row_of(a.domain, b.domain) else b if _is_row_of(b.domain, a.domain) else None
-    return row is not None and not any(map(is_reduction, row.nodes))
+    return row is not None and not any(node.op.kind is Kind.REDUCTION for node in row.nodes)
 
 
 def _scope(step: Step) -> object:
@@ -134,34 +162,30 @@ def _scope(step: Step) -> object:
     return scope and (scope[:2], scope.phase if scope.schedule == "zero_bubble" else scope.phase == "forward")
 
 
-def _recomputed(nodes: Sequence[Value], results: Sequence[Value], home: dict[Value, Step]) -> set[Value]:
+def _recomputed(graph: Graph, fusable: set[Node], home: dict[Node | None, Step]) -> set[Node]:
     """The nodes that other loops compute again, because that reads no more memory than loading them would."""
-    stored, shared = set(results), set()
-    for node in nodes:
+    stored, shared = set(graph.outputs), set()
+    for node in graph.nodes:
         for x in node.inputs:
-            if not fuses(node):
+            if node not in fusable:
                 stored.add(x)
-            elif home.get(x) is not home[node]:
+            elif home.get(x.node) is not home[node]:
                 shared.add(x)
-    recomputed: set[Value] = set()
+    recomputed: set[Node] = set()
     loads: dict[Value, tuple[frozenset[Value], int]] = {}
-    for node in nodes:
-        if node in stored or not fuses(node) or is_reduction(node):
+    for node in graph.nodes:
+        value = node.results[0]
+        if value in stored or node not in fusable or is_reduction(value):
             continue
         parts = [loads.get(x) or (frozenset([x]), 0) for x in node.inputs if not x.is_constant]
         sources, work = frozenset().union(*(p[0] for p in parts)), 1 + sum(p[1] for p in parts)
-        large = [x for x in sources if 4 * x.type.block_size > node.type.block_size]
+        large = [x for x in sources if 4 * x.type.block_size > value.type.block_size]
         # Values of one element for each row, and scalars, would be worked out again for every element.
-        small = bool(sources) and (not node.shape or node.shape[-1] == 1)
-        if not small and len(large) <= 1 and work <= _MAX_RECOMPUTED_NODES and not _is_dear(node):
+        small = bool(sources) and (not value.shape or value.shape[-1] == 1)
+        is_cheap = work <= _MAX_RECOMPUTED_NODES and not node.op.primitive.is_expensive_to_recompute
+        if not small and len(large) <= 1 and is_cheap:
             recomputed.add(node)
-            loads[node] = sources, work
-        elif node not in shared and not small:
-            loads[node] = frozenset([node]), _MAX_RECOMPUTED_NODES  # it is not stored, so its users must be
+            loads[value] = sources, work
+        elif value not in shared and not small:
+            loads[value] = frozenset([value]), _MAX_RECOMPUTED_NODES  # it is not stored, so its users must be
     return recomputed
-
-
-def _is_dear(node: Value) -> bool:
-    """Whether a node costs more to compute than to load: it is not vectorised, or it draws random bits."""
-    assert node.op is not None and node.op.primitive.c is not None
-    return (node.op.primitive.c(node.op) or "").startswith(("LIBM", "POW", "threefry"))

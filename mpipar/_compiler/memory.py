@@ -3,21 +3,20 @@
 from bisect import insort
 from collections import defaultdict
 
-from mpipar._compiler.fuse import is_final
-from mpipar._compiler.program import ARENA, Buffer, Call, Program, View
+from mpipar._compiler.fuse import reduces_across_rows
+from mpipar._compiler.program import ARENA, Buffer, Call, Program, View, aligned
 
-ALIGNMENT = 64
 _COPIED_RESULT_BYTES = 1 << 14
 """Smaller results are computed in the arena and copied out, which is quicker than binding a new array."""
 
 
-def plan_memory(program: Program) -> None:
-    """Give every buffer of `program` a slot and an offset."""
+def plan_memory(program: Program, is_body: bool) -> None:
+    """Give every buffer of `program` a slot and an offset. Each output of a body has a slot of its own."""
     outside = program.inputs + [view for view, _ in program.constants]
     outside += [
         view
         for index, view in enumerate(program.outputs)
-        if index not in program.donated and view.buffer.nbytes > _COPIED_RESULT_BYTES
+        if index not in program.donated and (is_body or view.buffer.nbytes > _COPIED_RESULT_BYTES)
     ]
     for slot, view in enumerate(outside, ARENA + 1):
         view.buffer.slot = slot
@@ -38,12 +37,11 @@ def _lifetimes(program: Program) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
 
 def _can_overwrite(call: Call, old: Buffer, new: View) -> bool:
     """Whether the call reads each element of `old` just before it writes the same element of `new`, and no more."""
-    if not call.overwrites or old.nbytes != new.buffer.nbytes:
-        return False
-    if call.kind == "dot" and any(view.buffer is old for view in call.inputs[:2]):
+    positions = [position for position, view in enumerate(call.inputs) if view.buffer is old]
+    if not positions or old.nbytes != new.buffer.nbytes or not all(at in call.overwritable for at in positions):
         return False
     node = next(node for node, view in zip(call.step.outputs, call.outputs) if view.buffer is new.buffer)
-    if call.step.domain is not None and (is_final(node) or node.shape != call.step.domain.shape):
+    if call.step.domain is not None and (reduces_across_rows(node) or node.shape != call.step.domain.shape):
         return False
     walk = new.dtype.itemsize, 0, new.broadcast_strides(len(new.shape))
     reads = [view for view in call.inputs if view.buffer is old]
@@ -73,7 +71,7 @@ def _fill_arena(program: Program) -> None:
     dying: dict[int, list[Buffer]] = defaultdict(list)
     arena = _Arena()
     for index, call in enumerate(program.calls):
-        for view in call.outputs if call.overwrites else ():
+        for view in call.outputs if call.overwritable else ():
             old = (
                 next((b for b in dying[index] if _can_overwrite(call, b, view)), None)
                 if view.buffer.slot is None
@@ -103,7 +101,7 @@ class _Arena:
         self._gaps: list[tuple[int, int]] = []
 
     def take(self, nbytes: int) -> int:
-        nbytes = _aligned(nbytes)
+        nbytes = aligned(nbytes)
         if not nbytes:
             return 0
         fitting = [(stop - start, start, stop) for start, stop in self._gaps if stop - start >= nbytes]
@@ -118,7 +116,7 @@ class _Arena:
         return start
 
     def give(self, start: int, nbytes: int) -> None:
-        stop = start + _aligned(nbytes)
+        stop = start + aligned(nbytes)
         if stop == start:
             return
         touching = [gap for gap in self._gaps if gap[1] == start or gap[0] == stop]
@@ -126,7 +124,3 @@ class _Arena:
             self._gaps.remove(gap)
             start, stop = min(start, gap[0]), max(stop, gap[1])
         insort(self._gaps, (start, stop))
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT

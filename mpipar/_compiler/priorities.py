@@ -67,7 +67,7 @@ def priorities(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> d
     result: dict[Step, Priority] = {}
     calls = defaultdict(list)
     for index, step in enumerate(steps):
-        result[step] = (step.last.serial, 0, 0, 0, index)
+        result[step] = (step.nodes[-1].serial, 0, 0, 0, index)
         if step.scope is not None:
             calls[step.scope.call].append(step)
     for members in calls.values():

@@ -1,6 +1,7 @@
 """One rank's program: calls on views of buffers."""
 
 import math
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from mpipar._compiler.schedule import Event
 from mpipar._compiler.steps import Step
-from mpipar._graph.movement import row_major
-from mpipar._sharding.layout import Shape, TensorType
+from mpipar._sharding.layout import Shape, TensorType, row_major
 from mpipar._sharding.messages import Bucket
 
+ALIGNMENT = 64
 ARENA = 0
 """The slot of the memory that all temporaries share. Inputs, constants and large results each have a later one."""
 
@@ -57,14 +58,16 @@ class Call:
     """One thing that this rank does."""
 
     kind: str
-    """`loop`, `dot` or `single` (any other primitive) run a step. The others are `copy`, `zero`, `start` and `wait`."""
+    """`run` a step that computes, `start` or `wait` for one that communicates, or `copy` or `zero` for a step."""
     step: Step
     inputs: list[View]
     outputs: list[View]
     scratch: Buffer | None = None
     bucket: Bucket | None = None
-    overwrites: bool = False
-    """Whether an output may take the memory of an input that is read through the same view."""
+    overwritable: Container[int] = ()
+    """The positions of the inputs whose memory an output may take, if both have the same view."""
+    bodies: Sequence["Program"] = ()
+    """What control flow runs."""
 
     def buffers(self) -> list[Buffer]:
         """All the memory that it uses."""
@@ -75,7 +78,7 @@ class Commit(NamedTuple):
     """Where a program has passed all that may fail, on any rank, and starts to write over state."""
 
     checked: int = 0
-    """The number of calls up to this rank's last that may fail."""
+    """The number of calls up to the last step that may fail, on any rank."""
     at: int = 0
     """The number of calls before the commit."""
     is_voted_on: bool = False
@@ -105,4 +108,20 @@ class Program:
     def peak_bytes(self) -> int:
         """The arena, the inputs and state, and the results."""
         outside = {view.buffer.slot: view.buffer.nbytes for view in self.inputs + self.outputs if view.buffer.slot}
-        return self.arena_bytes + sum(outside.values()) + sum(view.buffer.nbytes for view, _ in self.constants)
+        return self._own_bytes() + sum(outside.values())
+
+    def all_calls(self) -> Iterator[Call]:
+        """Its calls, each followed by those of the bodies that it runs."""
+        for call in self.calls:
+            yield call
+            for body in call.bodies:
+                yield from body.all_calls()
+
+    def _own_bytes(self) -> int:
+        bodies = [body._own_bytes() for call in self.calls for body in call.bodies]
+        return self.arena_bytes + sum(view.buffer.nbytes for view, _ in self.constants) + max(bodies, default=0)
+
+
+def aligned(nbytes: int) -> int:
+    """A size, rounded up to whole cache lines."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

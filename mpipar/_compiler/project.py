@@ -1,107 +1,107 @@
 """Projects the one order of events on a rank, and turns values into views of buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mpipar._compiler.fuse import is_final, is_reduction
-from mpipar._compiler.matrices import as_matrices, is_well_formed
-from mpipar._compiler.program import Buffer, Call, Commit, Program, View, new_view
-from mpipar._compiler.schedule import Event, events_of
-from mpipar._compiler.simplify import is_view
+from mpipar._compiler.fuse import reduces_across_rows
+from mpipar._compiler.program import Buffer, Call, Commit, Program, View, aligned, new_view
+from mpipar._compiler.schedule import events_of
 from mpipar._compiler.steps import Step
-from mpipar._graph.contraction import dot, roles
-from mpipar._graph.movement import reshape, row_major, transpose
-from mpipar._graph.primitive import unpartitioned
-from mpipar._graph.value import Value
-from mpipar._sharding.layout import Shape
+from mpipar._ir.graph import Graph, Node, Value
+from mpipar._ir.primitive import ZEROS, Kind, Op
+from mpipar._sharding.layout import Shape, TensorType, row_major
 from mpipar._sharding.messages import bucket
 
+Bodies = Callable[[Step], Sequence[Program]]
 
-def project(program: Program, nodes: Sequence[Value], inputs: Sequence[Value], results: Sequence[Value]) -> None:
+
+def project(program: Program, graph: Graph, bodies: Bodies) -> None:
     """Fill in the calls and views of `program`. Its buffers are not yet placed."""
-    projection = _Projection(program, _memory_orders(nodes, results))
-    program.inputs = [projection.fresh(value) for value in inputs]
-    uncommitted, checked, at = _before_commit(program, results), 0, 0
-    is_committed = False
+    projection = _Projection(program, _memory_orders(graph), bodies)
+    program.inputs = [projection.fresh(value) for value in graph.inputs]
+    position = {event: index for index, event in enumerate(program.events)}
+    reached, counts = -1, []
     for event in events_of(program.events, program.rank):
-        action, step = event
-        if action == "run":
-            projection.run(step)
-        elif action == "start":
-            projection.start(step)
-        else:
-            projection.wait(step)
-        is_committed = is_committed or event not in uncommitted
-        checked, at = len(program.calls) if step.may_fail else checked, at if is_committed else len(program.calls)
-    checks = [step for _, step in program.events if step.may_fail]
-    program.commit = Commit(checked, at, not all(_is_seen_by_all(step, program.world_size) for step in checks))
-    program.outputs = [projection.views.get(node) or projection.fresh(node) for node in results]
+        {"run": projection.run, "start": projection.start, "wait": projection.wait}[event.action](event.step)
+        reached = max(reached, position[event])
+        counts.append((reached, len(program.calls)))
+    program.outputs = [projection.views.get(value) or projection.fresh(value) for value in graph.outputs]
+    program.commit = _commit(program, graph, counts)
 
 
-def _before_commit(program: Program, results: Sequence[Value]) -> set[Event]:
-    """The events up to the first that makes new state after the last that may fail; none if nothing may fail."""
-    events, states = program.events, {results[output] for output in program.donated}
-    checked = max((index + 1 for index, (_, step) in enumerate(events) if step.may_fail), default=0)
-    writes = (index for index in range(checked, len(events)) if not states.isdisjoint(events[index].step.outputs))
-    return set(events[: next(writes, len(events))]) if checked else set()
+def _commit(program: Program, graph: Graph, counts: list[tuple[int, int]]) -> Commit:
+    """Both points are places in the one order. `counts` pairs such places with the calls made up to them."""
+    events, states = program.events, {graph.outputs[output] for output in program.donated}
+    checks = [index for index, (_, step) in enumerate(events) if step.op.may_fail]
+    if not checks:
+        return Commit()
+    writes = (at for at in range(checks[-1] + 1, len(events)) if not states.isdisjoint(events[at].step.outputs))
+    stops = checks[-1] + 1, next(writes, len(events))
+    checked, at = (max((count for place, count in counts if place < stop), default=0) for stop in stops)
+    return Commit(checked, at, not all(_fails_on_all(events[at].step.op, program.world_size) for at in checks))
 
 
-def _is_seen_by_all(step: Step, ranks: int) -> bool:
-    """Whether a step fails on every rank if it fails on one."""
-    assert step.last.op is not None
-    is_replicated = all(type.layout.is_whole for type in step.last.op.operands) and step.grid.size == ranks
-    return ranks == 1 or (is_replicated and step.last.op.primitive.rule is not unpartitioned)
+def _fails_on_all(op: Op, world_size: int) -> bool:
+    """Whether a call fails on every rank if it fails on one."""
+    is_replicated = all(type.layout.is_whole for type in op.operands) and op.grid.size == world_size
+    return world_size == 1 or (is_replicated and op.kind not in (Kind.CALLBACK, Kind.CONTROL))
 
 
-def _memory_orders(nodes: Sequence[Value], results: Sequence[Value]) -> dict[Value, Shape]:
+def _memory_orders(graph: Graph) -> dict[Value, Shape]:
     """A value that is transposed and then reshaped is written transposed, so that both are free."""
     orders = {}
-    for node in nodes:
-        first = node.inputs[0] if node.op and node.op.primitive is reshape else None
-        if first and first.op and first.op.primitive is transpose:
+    for node in graph.nodes:
+        first = node.inputs[0] if node.op.kind is Kind.RESHAPE else None
+        if first and first.op and first.op.kind is Kind.PERMUTATION:
             source, axes = first.inputs[0], first.op.params["axes"]
-            if axes[-1] == len(axes) - 1 and source.op and not is_final(source):
+            if axes[-1] == len(axes) - 1 and source.op and not reduces_across_rows(source):
                 orders[source] = axes
-    for node in results:
-        orders.pop(node, None)
+    for value in graph.outputs:
+        orders.pop(value, None)
     return orders
 
 
 class _Projection:
-    def __init__(self, program: Program, orders: dict[Value, Shape]) -> None:
-        self.program, self.rank, self._orders = program, program.rank, orders
+    """Appends one rank's calls to its program, with the copies that they need, and keeps each value's view."""
+
+    def __init__(self, program: Program, orders: dict[Value, Shape], bodies: Bodies) -> None:
+        self.program, self.rank, self._orders, self._bodies = program, program.rank, orders, bodies
         self.views: dict[Value, View] = {}
         self._started: dict[Step, Call] = {}
 
-    def fresh(self, node: Value, order: Shape | None = None) -> View:
-        view = self.views[node] = new_view(node.type.local_shape(self.rank), node.dtype, order)
+    def fresh(self, value: Value, order: Shape | None = None) -> View:
+        view = self.views[value] = new_view(value.type.local_shape(self.rank), value.dtype, order)
         return view
 
     def run(self, step: Step) -> None:
-        inputs, op = [self._view(x, step) for x in step.inputs], step.last.op
-        assert op is not None
-        is_dot = op.primitive is dot
-        outputs = [self.fresh(x, self._orders.get(x) if step.domain or is_dot else None) for x in step.outputs]
-        if not any(view.size for view in outputs):
+        if step.op.kind is Kind.CONTROL:
+            self._run_control(step)
             return
-        if is_dot and not is_well_formed(as_matrices(op, inputs, outputs[0]), op, inputs):
-            found = roles(op.params["left"], op.params["right"], op.params["out"])
-            sides = ("left", found.rows + found.inner), ("right", found.inner + found.columns)
-            for index, (side, wanted) in enumerate(sides):
-                order = tuple(op.params[side].index(label) for label in found.batch + wanted)
-                inputs[index] = self._packed(inputs[index], step, order)
-        # A loop that goes over a row twice would read, the second time, what it wrote the first.
-        one_pass = step.domain is not None and all(is_final(x) or not is_reduction(x) for x in step.nodes)
-        kind = "loop" if step.domain else "dot" if is_dot else "single"
-        self.program.calls.append(Call(kind, step, inputs, outputs, overwrites=one_pass or is_dot))
+        pattern, inputs = step.pattern, [self._view(x, step) for x in step.inputs]
+        writes_any_order = step.domain is not None or (pattern is not None and pattern.writes_any_order)
+        outputs = [self.fresh(x, self._orders.get(x) if writes_any_order else None) for x in step.outputs]
+        if not any(view.size for view in outputs) and step.op.kind is not Kind.CALLBACK:
+            return
+        call = Call("run", step, inputs, outputs)
+        if pattern is not None:
+            call.overwritable = pattern.overwritable
+            for position, order in pattern.memory_orders(step.nodes, inputs, outputs).items():
+                inputs[position] = self._packed(inputs[position], step, order)
+        elif step.domain is not None and not any(map(_starts_another_pass, step.nodes)):
+            call.overwritable = range(len(inputs))
+        self.program.calls.append(call)
+
+    def _run_control(self, step: Step) -> None:
+        """A loop's carries alternate between their results and a second copy in its scratch."""
+        inputs = [self._contiguous(x, type, step) for x, type in zip(step.inputs, step.op.operands)]
+        outputs = [self.fresh(x) for x in step.outputs]
+        spare = Buffer(sum(aligned(view.buffer.nbytes) for view in outputs[: step.op.params.get("carries", 0)]))
+        self.program.calls.append(Call("run", step, inputs, outputs, spare, bodies=self._bodies(step)))
 
     def start(self, step: Step) -> None:
         planned = bucket(step.legs, self.rank)
-        inputs = [
-            self._packed(self._view(x, step), step) if leg.source.box(self.rank) else new_view((0,), x.dtype)
-            for x, leg in zip(step.inputs, step.legs)
-        ]
+        inputs = [self._contiguous(x, leg.source, step) for x, leg in zip(step.inputs, step.legs)]
         outputs = [self.fresh(node) for node in step.outputs]
         call = self._started[step] = Call("start", step, inputs, outputs, Buffer(planned.scratch_bytes), planned)
         self.program.calls.append(call)
@@ -110,33 +110,36 @@ class _Projection:
         start = self._started.pop(step)
         self.program.calls.append(Call("wait", step, start.inputs, start.outputs, start.scratch, start.bucket))
 
-    def _view(self, node: Value, user: Step) -> View:
+    def _contiguous(self, value: Value, type: TensorType, user: Step) -> View:
+        """This rank's block of `value` in row-major order; empty if the rank is outside the grid of `type`."""
+        return self._packed(self._view(value, user), user) if type.box(self.rank) else new_view((0,), value.dtype)
+
+    def _view(self, value: Value, user: Step) -> View:
         chain = []
-        while node not in self.views and is_view(node):
-            chain.append(node)
-            node = node.inputs[0]
-        if node not in self.views:
-            assert node.data is not None, "every other value is an input or has been computed"
-            self.program.constants.append((self.fresh(node), np.asarray(node.data, order="C")))
-        view = self.views[node]
+        while value not in self.views and value.op and value.op.is_view:
+            chain.append(value)
+            value = value.inputs[0]
+        if value not in self.views:
+            assert value.data is not None, "every other value is an input or has been computed"
+            self.program.constants.append((self.fresh(value), np.asarray(value.data, order="C")))
+        view = self.views[value]
         for link in reversed(chain):
-            view = self.views[link] = self._derived(link, view, user)
+            view = self.views[link] = self._derived(link.op, view, user)
         return view
 
-    def _derived(self, node: Value, source: View, user: Step) -> View:
-        assert node.op is not None and node.op.primitive.view is not None
-        block = node.op.block(self.rank)
-        assert block is not None
+    def _derived(self, op: Op, source: View, user: Step) -> View:
+        """The view that `op` makes of `source`. A reshape that strides cannot express copies it first."""
+        block, dtype = op.block(self.rank), op.type.dtype
+        assert block is not None and op.primitive.view is not None
         if 0 in block.shape:
-            return new_view(block.shape, node.dtype)
-        found = node.op.primitive.view(block, source.shape, source.strides, **node.op.params)
-        if found is not None:
-            return View(source.buffer, node.dtype, block.shape, found[1], source.offset + found[0])
-        if node.op.primitive is reshape:
+            return new_view(block.shape, dtype)
+        found = op.primitive.view(block, source.shape, source.strides, **op.params)
+        if found is None:
             return self._packed(source, user)._replace(shape=block.shape, strides=row_major(block.shape))
-        zeros = new_view(block.shape, node.dtype)  # this rank's addend of a value that has become a pending sum
-        self.program.calls.append(Call("zero", user, [], [zeros]))
-        return zeros
+        if found is ZEROS:
+            self.program.calls.append(Call("zero", user, [], [zeros := new_view(block.shape, dtype)]))
+            return zeros
+        return View(source.buffer, dtype, block.shape, found[1], source.offset + found[0])
 
     def _packed(self, view: View, user: Step, order: Shape | None = None) -> View:
         """`view`, or a copy of it, contiguous with its dims in `order`."""
@@ -145,3 +148,8 @@ class _Projection:
             return view
         self.program.calls.append(Call("copy", user, [view], [packed]))
         return packed
+
+
+def _starts_another_pass(node: Node) -> bool:
+    """A loop that goes over a row twice would read, the second time, what it wrote over its input the first."""
+    return node.op.kind is Kind.REDUCTION and not reduces_across_rows(node.results[0])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mpipar._compiler.priorities import Priority, priorities
 from mpipar._compiler.simplify import base
 from mpipar._compiler.steps import Step
-from mpipar._graph.value import Value
+from mpipar._ir.graph import Purpose, Value
 from mpipar._sharding.exchange import takes_part
 
 _BUCKET_BYTES = 1 << 21
@@ -59,7 +59,7 @@ def _early_updates(
             early[step] = list(dict.fromkeys(x for x in before + checks * updates if x not in needs[step]))
         for source in map(base, step.inputs):
             readers[source].append(step)
-        if step.may_fail:
+        if step.op.may_fail:
             checks.append(step)
     return early
 
@@ -69,9 +69,9 @@ def _bucketed(steps: Sequence[Step]) -> list[Step]:
     position = {node: index for index, step in enumerate(steps) for node in step.outputs}
     similar = defaultdict(list)
     for step in steps:
-        if step.legs and step.last.bucket:
+        if step.legs and step.anchor.bucket:
             source, target = step.legs[0].source, step.legs[0].target
-            key = step.last.bucket, step.legs[0].kind, source.dtype, source.layout.grid, target.layout.grid
+            key = step.anchor.bucket, step.legs[0].kind, source.dtype, source.layout.grid, target.layout.grid
             similar[key, source.layout.real_pending].append(step)
     gone = set()
     for members in similar.values():
@@ -104,7 +104,8 @@ def _ordered(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]], early:
         urgency[step] = min([own[step], *(urgency[user] for user in users[step])])
     # Collectives start as soon as they can, but a gathered parameter takes memory, so it waits to be needed.
     keys = {
-        s: (_AT_ONCE if s.legs and not s.last.transient else _NEXT if s in early else urgency[s]) + own[s]
+        s: (_AT_ONCE if s.legs and s.anchor.purpose is not Purpose.PARAMETER else _NEXT if s in early else urgency[s])
+        + own[s]
         for s in steps
     }
     return _listed(steps, needs, users, keys)
@@ -134,7 +135,7 @@ def _prefetched(order: list[Step], needs: Mapping[Step, Sequence[Step]]) -> list
     place: dict[Step, float] = {step: index for index, step in enumerate(order)}
     previous: dict[object, float] = {}
     for index, step in enumerate(order):
-        if step.legs and step.last.transient:
+        if step.anchor.purpose is Purpose.PARAMETER:
             place[step] = max([previous.get(step.grid, index), *(place[need] for need in needs[step])]) + 0.25
             previous[step.grid] = index
             place[step] = min(place[step], index)
@@ -154,13 +155,13 @@ def _with_waits(order: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> 
         for need in needs[step]:
             if need in flying:
                 wait(need)
-        if step.legs and step.last.why == "gradient":
+        if step.legs and step.anchor.purpose is Purpose.GRADIENT:
             earlier = deque(other for other in flying if flying[other] and other.grid is step.grid)
             while earlier and sum(flying[other] for other in earlier) + _bytes(step) > _IN_FLIGHT_BYTES:
                 wait(earlier.popleft())
         events.append(Event("start" if step.legs else "run", step))
         if step.legs:
-            flying[step] = _bytes(step) if step.last.why == "gradient" else 0
+            flying[step] = _bytes(step) if step.anchor.purpose is Purpose.GRADIENT else 0
     return events + [Event("wait", step) for step in flying]
 
 

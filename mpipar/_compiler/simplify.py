@@ -1,156 +1,106 @@
-"""Copies the live part of a trace, merging equal calls, folding constants and dropping calls that do nothing."""
+"""Copies the live part of a graph, merging equal calls, folding constants and dropping calls that do nothing."""
 
-from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpipar._base import dtypes
 from mpipar._base.digest import array_digest
-from mpipar._graph.contraction import dot
-from mpipar._graph.custom import alias, ruled
-from mpipar._graph.elementwise import add, cast, multiply
-from mpipar._graph.movement import broadcast, reshape, slice_, transpose
-from mpipar._graph.primitive import Op, Primitive
-from mpipar._graph.value import Value, ancestry
+from mpipar._compiler.target import Target
+from mpipar._ir.context import Origin
+from mpipar._ir.graph import Graph, Node, Purpose, Role, Value, ancestry
+from mpipar._ir.primitive import Kind, Op
+from mpipar._ir.structural import store
 from mpipar._sharding.layout import TensorType
 
 
-def simplify(outputs: Sequence[Value], fallible: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-    """The nodes in program order, and the one for each output: distinct, and each computed into memory of its own."""
-    builder = _Builder()
-    for value in ancestry([*outputs, *fallible], _needs):
-        builder.copy(value)
-    results: dict[Value, None] = {}
-    for output in outputs:
-        node = builder.copies[output]
-        if node.op is None or is_view(node) or node in results or node.type.layout.grid is not output.type.layout.grid:
-            node = builder.node(_op(broadcast, [output.type], output.type, shape=output.shape), (node,), output)
-        results[node] = None
-    _fold_addends(builder.nodes, results)
-    live = set(ancestry([*results, *(builder.copies[x] for x in fallible)], lambda node: node.inputs))
-    return [node for node in builder.nodes if node in live], list(results)
+def simplify(graph: Graph, target: Target) -> Graph:
+    """An equal graph whose outputs are distinct, and each computed into memory of its own."""
+    builder = _Builder(target)
+    for node in graph.nodes:
+        builder.add(node)
+    outputs: dict[Value, None] = {}
+    for output in graph.outputs:
+        value = builder.copy_of(output)
+        is_elsewhere = value.type.layout.grid is not output.type.layout.grid
+        if value.node is None or value.op.is_view or value in outputs or is_elsewhere:
+            like = output.node or Node(None, (), Origin(), output.serial)
+            (value,) = builder.new_node(Op(store, (), (output.type,), output.type), (value,), like).results
+        outputs[value] = None
+    effects = [node.results[0] for node in builder.nodes if node.op.may_fail]
+    live = set(ancestry([*outputs, *effects], lambda value: value.inputs))
+    nodes = [node for node in builder.nodes if not live.isdisjoint(node.results)]
+    for node in nodes:
+        if node.op.primitive.prune is not None:
+            node.op, kept = node.op.primitive.prune(node.op, {x.index for x in node.results if x in live})
+            node.results = tuple(node.results[at] for at in kept)
+            for index, result in enumerate(node.results):
+                result.index = index
+    return Graph(graph.inputs, nodes, list(outputs))
 
 
-def is_view(node: Value) -> bool:
-    """Whether a node only looks at its operand's memory in another way."""
-    return node.op is not None and node.op.primitive.view is not None and not node.op.communicates
-
-
-def base(node: Value) -> Value:
-    """The node that owns the memory."""
-    while is_view(node):
-        node = node.inputs[0]
-    return node
-
-
-def _needs(value: Value) -> tuple[Value, ...]:
-    if value.data is not None:
-        return ()
-    return value.inputs[:1] if value.op and value.op.primitive is ruled else value.inputs
-
-
-def _op(primitive: Primitive, operands: Sequence[TensorType], type: TensorType, **params: Any) -> Op:
-    return Op(primitive, tuple(params.items()), tuple(operands), type)
+def base(value: Value) -> Value:
+    """The value that owns the memory which `value` is a view of."""
+    while value.node is not None and value.node.op.is_view:
+        value = value.node.inputs[0]
+    return value
 
 
 class _Builder:
-    def __init__(self) -> None:
-        self.nodes: list[Value] = []
-        self.copies: dict[Value, Value] = {}
-        self._seen: dict[tuple[Any, ...], Value] = {}
+    """The new nodes, and the new value for each old one."""
 
-    def copy(self, value: Value) -> None:
-        if value.op is None or value.data is not None:
-            self.copies[value] = value if value.data is None else self._known(value.type, value.data, value)
-        else:
-            self.copies[value] = self._call(value.op, tuple([self.copies[x] for x in _needs(value)]), value)
+    def __init__(self, target: Target) -> None:
+        self.nodes: list[Node] = []
+        self._target = target
+        self._copies: dict[Value, Value] = {}
+        self._seen: dict[tuple[Any, ...], Sequence[Value]] = {}
 
-    def node(self, op: Op, inputs: tuple[Value, ...], like: Value) -> Value:
-        node = Value(op.type)
-        node.op, node.inputs, node.serial, node.scope = op, inputs, like.serial, like.scope
-        node.where, node.why, node.bucket = like.where, like.why, like.bucket
+    def add(self, node: Node) -> None:
+        inputs = tuple([self.copy_of(x) for x in node.inputs])
+        self._copies.update(zip(node.results, self._call(node, node.op, inputs)))
+
+    def copy_of(self, value: Value) -> Value:
+        if value in self._copies:
+            return self._copies[value]
+        return value if value.data is None else self._known(value.type, value.data, value)
+
+    def new_node(self, op: Op, inputs: tuple[Value, ...], like: Node) -> Node:
+        node = Node(op, inputs, like.origin, like.serial)
+        node.bucket, node.purpose = like.bucket, like.purpose
+        for result in node.with_results(op.types):
+            result.serial = like.serial
         self.nodes.append(node)
         return node
 
     def _known(self, type: TensorType, data: np.ndarray, like: Value) -> Value:
-        is_literal = not type.ndim and like.is_constant
-        key = (type.dtype, data.tobytes()) if is_literal else (type, id(data), like.digest)
+        """The one value for a constant, or for an array that was made while tracing."""
+        key = (type.dtype, data.tobytes()) if like.is_constant else (type, id(data), like.digest)
         if key not in self._seen:
-            node = self._seen[key] = Value(type, data)
-            node.is_constant, node.serial = is_literal, -1
-            node.digest = array_digest(data) if is_literal else like.digest
-        return self._seen[key]
+            value = Value(type, data)
+            value.role, value.serial = Role.CONSTANT if like.is_constant else Role.DATA, -1
+            value.digest = array_digest(data) if like.is_constant else like.digest
+            self._seen[key] = (value,)
+        return self._seen[key][0]
 
-    def _call(self, op: Op, inputs: tuple[Value, ...], like: Value) -> Value:
-        primitive = op.primitive
-        if primitive is reshape and inputs[0].op and inputs[0].op.primitive is reshape:
-            earlier = inputs[0].op.operands[0]
-            if earlier is op.type:
-                return inputs[0].inputs[0]
-        if _does_nothing(op):
-            return inputs[0]
-        if primitive.c and inputs and not op.type.ndim and all(x.is_constant for x in inputs):
-            with np.errstate(all="ignore"):
-                data = primitive.evaluate(
-                    op.block(op.type.layout.grid.ranks[0]), *(x.data for x in inputs), **op.params
-                )
-            return self._known(op.type.laid_out(inputs[0].type.layout), np.asarray(data), inputs[0])
-        if primitive is multiply:
-            for one, other in (0, 1), (1, 0):
-                if inputs[one].is_constant and inputs[one].data == 1 and op.operands[other] is op.type:
-                    return inputs[other]
-        if primitive is dot and op.type.dtype in dtypes.HALVES:
-            return self._half_dot(op, inputs, like)
+    def _call(self, like: Node, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        if op.kind is Kind.IDENTITY:
+            return inputs[: len(op.types)]
+        if op.primitive.simplify and (equal := op.primitive.simplify(op, *inputs)):
+            return (equal,)
+        if op.kind is Kind.ELEMENTWISE and inputs and not op.type.ndim and all(x.is_constant for x in inputs):
+            block = op.block(op.grid.ranks[0])
+            assert block is not None
+            data = self._target.to_host(self._target.evaluate(block, [x.data for x in inputs])[0])
+            return (self._known(op.type.laid_out(inputs[0].type.layout), data, inputs[0]),)
+        if rewritten := self._target.rewrite(op, inputs, partial(self._call, like)):
+            return rewritten
         # A parameter that is gathered for use is gathered for each micro-batch, so that it need not be kept.
-        regathered = op.communicates and like.is_weight and (like.transient or bool(like.salt))
-        key = op, inputs, like.salt, like.scope[:2] if regathered and like.scope else None
+        result, (scope, salt) = like.results[0], (like.origin.scope, like.origin.salt)
+        is_regathered = op.communicates and result.is_weight and (result.transient or bool(salt))
+        key = op, tuple(inputs), salt, scope[:2] if is_regathered and scope else None
         if key not in self._seen:
-            self._seen[key] = self.node(op, inputs, like)
-            self._seen[key].transient = regathered
+            node = self.new_node(op, tuple(inputs), like)
+            node.purpose = Purpose.PARAMETER if is_regathered else node.purpose
+            self._seen[key] = node.results
         return self._seen[key]
-
-    def _half_dot(self, op: Op, inputs: tuple[Value, ...], like: Value) -> Value:
-        """Half precision is multiplied in float32. The casts fuse with their neighbours."""
-
-        def wide(type: TensorType) -> TensorType:
-            return TensorType(type.shape, dtypes.float32, type.layout)
-
-        def convert(node: Value, old: TensorType, new: TensorType) -> Value:
-            return self._call(_op(cast, [old], new, dtype=new.dtype), (node,), like)
-
-        operands = tuple(convert(x, t, wide(t)) for x, t in zip(inputs, op.operands))
-        product = self._call(_op(dot, list(map(wide, op.operands)), wide(op.type), **op.params), operands, like)
-        return convert(product, wide(op.type), op.type)
-
-
-def _does_nothing(op: Op) -> bool:
-    if op.leg is not None:
-        return op.leg.keeps_blocks
-    if op.primitive is transpose:
-        return op.params["axes"] == tuple(range(op.type.ndim))
-    if op.primitive is slice_:
-        return op.params["ranges"] == tuple(map(range, op.operands[0].shape)) and op.operands[0] is op.type
-    return op.primitive in (alias, ruled) or (op.primitive in (reshape, broadcast, cast) and op.operands[0] is op.type)
-
-
-def _fold_addends(nodes: Sequence[Value], results: dict[Value, None]) -> None:
-    """Turn `earlier + dot(x, y)` into a dot with a third input, which the product is added to as it is written."""
-    uses = Counter(x for node in nodes for x in node.inputs)
-    uses.update(results.keys())
-    for node in nodes:
-        if node.op is None or node.op.primitive is not add:
-            continue
-        for product, addend in node.inputs, node.inputs[::-1]:
-            is_plain_dot = product.op is not None and product.op.primitive is dot and len(product.inputs) == 2
-            fits = is_plain_dot and uses[product] == 1 and product.type is node.type and not addend.is_constant
-            if fits and product.scope == node.scope and _is_ready(addend, product):
-                node.op, node.inputs, node.where = product.op, (*product.inputs, addend), product.where
-                break
-
-
-def _is_ready(addend: Value, product: Value) -> bool:
-    """Whether the product need not wait for the addend, which would undo an overlap with communication."""
-    source = base(addend)
-    return source.op is None or (source.serial < product.serial and not source.op.communicates)

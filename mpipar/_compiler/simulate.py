@@ -59,7 +59,7 @@ class Simulation:
 def work_of(step: Step) -> Work:
     """The public description of a step."""
     phase, piece = (step.scope.phase, step.scope.piece) if step.scope else (None, None)
-    return Work(step.name, bool(step.legs), phase, piece, step.flops, step.seconds, step.last.where)
+    return Work(step.name, bool(step.legs), phase, piece, step.flops, step.seconds, step.origin.where)
 
 
 def _group(step: Step, rank: int) -> set[int]:

@@ -1,76 +1,81 @@
 """Steps: the units that are scheduled. They are the same on every rank."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from mpipar._graph.attention import attend, attend_gradients
-from mpipar._graph.context import Scope
-from mpipar._graph.contraction import dot
-from mpipar._graph.value import Value
+from mpipar._compiler.target import Pattern
+from mpipar._ir.context import Origin, Scope
+from mpipar._ir.graph import Node, Value
+from mpipar._ir.primitive import Kind, Op
+from mpipar._machine.cost import DEFAULT_MACHINE
 from mpipar._sharding.grid import Grid
-from mpipar._sharding.layout import TensorType, largest_block
+from mpipar._sharding.layout import TensorType
 from mpipar._sharding.route import Leg, cost
 
 
 @dataclass(eq=False)
 class Step:
-    """A fused loop, one other primitive, or a bucket of reshards."""
+    """A fused loop, a region that a back end's pattern matches, one other node, or a bucket of reshards."""
 
-    nodes: list[Value]
+    nodes: list[Node]
     """What it computes, inputs first. A cheap node may be computed by several steps instead of being stored."""
     domain: TensorType | None = None
     """For a fused loop, the type whose elements it runs over."""
+    pattern: Pattern | None = None
     inputs: list[Value] = field(default_factory=list)
+    """Of a fused loop, each once and without constants. Of any other step, as its nodes take them."""
     outputs: list[Value] = field(default_factory=list)
+    body_seconds: float = 0.0
+    """For control flow, the cost of one run of its body."""
 
     @cached_property
     def legs(self) -> tuple[Leg, ...]:
         """The reshards, if it communicates."""
-        return tuple(node.op.leg for node in self.nodes if node.op and node.op.leg and node.op.communicates)
+        return tuple(node.op.leg for node in self.nodes if node.op.communicates)
 
     @property
-    def last(self) -> Value:
-        """The node that gives the step its place in program order, its micro-batch and its line."""
-        return self.nodes[-1]
+    def anchor(self) -> Node:
+        """The node that it is known by: the first of a matched region, or else the last."""
+        return self.nodes[0 if self.pattern else -1]
 
     @property
-    def may_fail(self) -> bool:
-        """Whether it can raise for some values."""
-        return self.last.op is not None and self.last.op.primitive.may_fail
+    def op(self) -> Op:
+        """That of its anchor."""
+        return self.anchor.op
+
+    @property
+    def origin(self) -> Origin:
+        """That of its anchor."""
+        return self.anchor.origin
 
     @property
     def scope(self) -> Scope | None:
         """The micro-batch that it belongs to."""
-        return self.last.scope
+        return self.anchor.origin.scope
 
     @property
     def grid(self) -> Grid:
-        """The ranks that get its results."""
-        return self.last.type.layout.grid
+        """The ranks that run it, or that get its results."""
+        return self.nodes[-1].op.grid
 
     @cached_property
     def name(self) -> str:
         """The primitives that it runs."""
-        if self.legs:
-            return self.legs[0].kind
-        names = list(dict.fromkeys(node.op.primitive.name for node in self.nodes if node.op))
+        if self.legs or self.pattern:
+            return self.legs[0].kind if self.legs else self.op.name
+        names = list(dict.fromkeys(node.op.name for node in self.nodes))
         return "+".join(names[:6]) + ("+..." if len(names) > 6 else "")
 
     @cached_property
     def flops(self) -> int:
-        """Twice the multiply-adds of the largest block of a dot product or of attention; 0 for any other step."""
-        op = self.last.op
-        if op is not None and op.primitive in (attend, attend_gradients):
-            return (4 if op.primitive is attend else 10) * op.operands[0].block_size * op.operands[0].shape[2]
-        if op is None or op.primitive is not dot:
-            return 0
-        blocks = [largest_block(t.shape, t.layout) for t in op.operands]
-        return 2 * math.prod(dict(zip(op.params["left"] + op.params["right"], blocks[0] + blocks[1])).values())
+        """The arithmetic that its primitives declare, for the largest block."""
+        return sum(node.op.primitive.flops(node.op) for node in self.nodes if node.op.primitive.flops)
 
     @cached_property
     def seconds(self) -> float:
-        """A rough cost, from 100 GFLOP/s, 10 GB/s of memory and a network of 1 GB/s and 10 microseconds."""
+        """Its cost on the default machine. A loop of unknown length counts as one turn."""
         if self.legs:
-            return 1e-5 + sum(cost(leg.source, leg.target.layout) for leg in self.legs) / 1e9
-        return self.flops / 1e11 + sum(x.type.block_bytes for x in self.inputs + self.outputs) / 1e10
+            return DEFAULT_MACHINE.transfer_seconds(sum(cost(leg.source, leg.target.layout) for leg in self.legs))
+        if self.op.kind is Kind.CONTROL:
+            return self.body_seconds * self.op.params.get("length", 1)
+        return DEFAULT_MACHINE.compute_seconds(self.flops, sum(x.type.block_bytes for x in self.inputs + self.outputs))

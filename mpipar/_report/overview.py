@@ -66,7 +66,7 @@ class Overview:
     @cached_property
     def _starts(self) -> Counter[tuple[tuple[Leg, ...], str, str]]:
         steps = (step for action, step in self.compilation.events if action == "start")
-        return Counter((step.legs, step.last.why, step.last.where) for step in steps)
+        return Counter((step.legs, step.origin.why, step.origin.where) for step in steps)
 
     @cached_property
     def _received(self) -> dict[tuple[Leg, ...], list[int]]:

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from mpipar._backends.selection import selected
 from mpipar._base.errors import ArgumentError
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.program import Call
 from mpipar._compiler.simulate import Simulation, Work, simulate
-from mpipar._kernels.launch import scratch_bytes
-from mpipar._kernels.library import function_source
-from mpipar._kernels.select import generated_launch
 from mpipar._report.overview import Overview
 from mpipar._report.page import page
 from mpipar._report.text import byte_size
@@ -34,30 +32,27 @@ class Plan:
 
     def __init__(self, compilation: Compilation, rank: int) -> None:
         self._compilation, self._program = compilation, compilation.program(rank)
+        self._backend = selected.backend
         self.rank, self.world_size = rank, compilation.world_size
 
     @cached_property
     def collectives(self) -> list[Collective]:
-        """The collectives in which this rank has a part, in the order in which they start."""
-        steps = (call.step for call in self._program.calls if call.kind == "start")
-        return [describe(step.legs, self.rank, step.last.where, step.last.why) for step in steps]
+        """The collectives in which this rank has a part, in order. Those of a loop's body are listed once."""
+        steps = (call.step for call in self._program.all_calls() if call.kind == "start")
+        return [describe(step.legs, self.rank, step.origin.where, step.origin.why) for step in steps]
 
     @cached_property
     def kernels(self) -> list[Kernel]:
         """What this rank computes, in order."""
-        kernels = []
-        for index, call in enumerate(call for call in self._program.calls if call.bucket is None):
-            launch = generated_launch(call, self.rank, 1)
-            kernels.append(
-                Kernel(_name(call), call.step.last.where, launch and function_source(launch.body, f"k{index}"))
-            )
-        return kernels
+        calls = [call for call in self._program.all_calls() if call.bucket is None and not call.bodies]
+        sources = (self._backend.source(call, self.rank, f"k{index}") for index, call in enumerate(calls))
+        return [Kernel(_name(call), call.step.origin.where, source) for call, source in zip(calls, sources)]
 
     @cached_property
     def peak_bytes(self) -> int:
-        """The most memory that this rank takes in the call: inputs, state, temporaries, results and loops' scratch."""
-        launches = (generated_launch(call, self.rank, 1) for call in self._program.calls)
-        return self._program.peak_bytes + scratch_bytes(filter(None, launches))
+        """The most memory that this rank takes in the call: inputs, state, temporaries, results and scratch."""
+        scratch = (self._backend.scratch_bytes(call, self.rank) for call in self._program.all_calls())
+        return self._program.peak_bytes + max(scratch, default=0)
 
     def for_rank(self, rank: int) -> "Plan":
         """The same call as another rank sees it."""
@@ -97,7 +92,7 @@ class Plan:
         return "\n".join([f"Plan for {self._headline()}", *self._lines()])
 
     def _headline(self) -> str:
-        kernels = sum(call.bucket is None for call in self._program.calls)
+        kernels = sum(call.bucket is None and not call.bodies for call in self._program.all_calls())
         received = byte_size(sum(entry.bytes_received for entry in self.collectives))
         return (
             f"rank {self.rank} of {self.world_size}: {kernels} kernels, {len(self.collectives)} collectives "
@@ -107,19 +102,22 @@ class Plan:
     def _lines(self) -> Iterator[str]:
         entries = iter(self.collectives)
         started: dict[object, int] = {}
-        for number, call in enumerate(self._program.calls, 1):
+        for number, call in enumerate(self._program.all_calls(), 1):
             step, scope = call.step, call.step.scope
             if call.kind == "start":
                 started[step] = number
-                text = f"start {summary(step.legs)}, {byte_size(next(entries).bytes_received)} in: {step.last.why}"
+                text = f"start {summary(step.legs)}, {byte_size(next(entries).bytes_received)} in: {step.origin.why}"
             elif call.kind == "wait":
                 text = f"wait  for {started[step]}"
             elif call.kind in ("copy", "zero"):
                 text = f"{call.kind}  {list(call.outputs[0].shape)}"
+            elif call.bodies:
+                inside = sum(1 for body in call.bodies for _ in body.all_calls())
+                text = f"{step.name:5} over the next {inside} lines -> {', '.join(str(x.type) for x in step.outputs)}"
             else:
                 text = f"run   {_name(call)} -> {', '.join(str(node.type) for node in step.outputs)}"
             piece = f"{scope.phase[0].upper()}{scope.piece}" if scope else ""
-            yield f"{number:5} {piece:4}{text}  # {os.path.basename(step.last.where)}"
+            yield f"{number:5} {piece:4}{text}  # {os.path.basename(step.origin.where)}"
 
 
 def _name(call: Call) -> str:

@@ -1,22 +1,25 @@
-"""The engine that computes each call at once, with NumPy, so that it never waits for a compiler."""
+"""The engine that computes each call at once, so that it never waits for a compiler."""
 
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from mpipar._base.errors import IndexingError, TraceError
+from mpipar._backends.selection import selected
+from mpipar._base.errors import Error, TraceError
 from mpipar._base.location import user_line
 from mpipar._comm.transfer import Transfer
 from mpipar._comm.world import World
-from mpipar._graph.context import Context, now, setting
-from mpipar._graph.engine import Engine
-from mpipar._graph.indexing import in_range
-from mpipar._graph.primitive import Op
-from mpipar._graph.value import Value
+from mpipar._ir.context import Context, now, setting
+from mpipar._ir.graph import LazyValue, Value
+from mpipar._ir.primitive import Kind, Op
+from mpipar._partition.calls import Partitioning
+from mpipar._runtime.hooks import announce, eager_observers, watchers
 from mpipar._runtime.session import session
+from mpipar._runtime.state import host_block
 from mpipar._runtime.threads import turn
-from mpipar._runtime.watchers import announce, watchers
 from mpipar._sharding.collective import describe
 from mpipar._sharding.exchange import takes_part
 from mpipar._sharding.grid import Grid, world_grid
@@ -26,7 +29,7 @@ from mpipar._sharding.route import Leg
 _KEPT_BYTES = 1 << 14
 
 
-class Eager(Engine):
+class Eager(Partitioning):
     """Runs in the real world, which it starts when first asked about it."""
 
     @cached_property
@@ -44,58 +47,72 @@ class Eager(Engine):
         """This process's rank."""
         return self.world.rank
 
-    def run(self, out: Value, op: Op, operands: tuple[Value, ...], why: str) -> None:
-        """Compute this rank's block of `out`."""
-        out.digest = hash((op.digest, *[x.digest for x in operands]))
+    def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
+        """Compute this rank's blocks of the results."""
+        started = eager_observers and perf_counter()
+        digest = hash((op.digest, *[x.digest for x in operands]))
         if op.communicates:
-            assert op.leg is not None
             with turn:
-                out.data = self._reshard(op.leg, operands[0], out.digest, why)
-        elif op.primitive is in_range:
-            out.data = self._check_indices(op, operands[0])
+                blocks: Sequence[Any] = [self._reshard(op.params["leg"], operands[0], digest, why)]
         else:
-            out.data = self._compute(op, operands)
+            blocks = self._compute_together(op, operands) if op.may_fail else self._compute(op, operands)
+        for result, block in zip(results, blocks):
+            result.data, result.digest = block, digest
+            digest += 1
+        if started:
+            for observer in eager_observers:
+                observer(op, started, perf_counter())
 
     def adopt(self, holder: Any) -> Value:
-        """Make a value that was put off until now."""
-        value: Value = holder._value
-        if value.make is None:
+        """Compute a lazy value, or take a snapshot of state that plans overwrite."""
+        with turn:  # another thread may be tracing a function that uses the tensor, or overwriting it
+            return self.materialized(holder._value).snapshot()
+
+    def materialized(self, value: Value) -> Value:
+        """`value`, computed now if it is lazy."""
+        if isinstance(value, LazyValue) and value.initializer is not None:
+            with setting(engine=self, transcript=None, taping=False, stage=None, scope=None):
+                made = value.initializer(value.type)
+            value.data, value.digest, value.initializer = made.data, made.digest, None
+        if value.data is None and value.storage is None:
             raise TraceError(
                 f"the tensor used at {user_line()} was made under jit or dry_run and has no data; "
-                "return it from the jitted function, or store it with mp.assign. If another thread is tracing a "
-                "function that uses it, make that function's first call before the threads start"
+                "return it from the jitted function, or store it with mp.assign"
             )
-        with setting(engine=self, taping=False, stage=None, scope=None):
-            made = value.make(value.type)
-        value.data, value.digest, value.make = made.data, made.digest, None
         return value
 
-    @np.errstate(all="ignore")
-    def _compute(self, op: Op, operands: tuple[Value, ...]) -> np.ndarray:
+    def read_scalar(self, value: Value) -> Any:
+        """The number in a scalar that this rank holds."""
+        return host_block(value).item()
+
+    def _compute(self, op: Op, operands: tuple[Value, ...]) -> Sequence[Any]:
+        if op.kind is Kind.IDENTITY:
+            return [x.data for x in operands]
         block = op.block(self.rank)
         if block is None:
-            return np.empty(op.type.local_shape(self.rank), op.type.dtype)
-        return np.asarray(op.primitive.evaluate(block, *[x.data for x in operands], **op.params))
+            return [np.empty(type.local_shape(self.rank), type.dtype) for type in op.types]
+        return selected.backend.evaluate(block, [x.data for x in operands])
 
-    def _check_indices(self, op: Op, index: Value) -> np.ndarray:
-        """Raise on all ranks what only those that hold the wrong index can see."""
+    def _compute_together(self, op: Op, operands: tuple[Value, ...]) -> Sequence[Any]:
+        """Raise on all ranks what only those that hold the wrong values can see."""
         try:
-            checked, problem = self._compute(op, (index,)), None
-        except IndexingError as error:
-            checked, problem = np.empty(0), IndexingError(f"{error} (at {now.where or user_line()})")
-        if not index.type.layout.is_whole or index.type.layout.grid.size < self.world.size:
-            problem = self.world.first_error(problem, "a check of indices")
+            blocks, problem = self._compute(op, operands), None
+        except Error as error:
+            blocks, problem = (), type(error)(f"{error} (at {now.where or user_line()})")
+        if not all(x.layout.is_whole for x in op.operands) or op.grid.size < self.world.size:
+            with turn:
+                problem = self.world.first_error(problem, "a check of indices")
         if problem:
             raise problem
-        return checked
+        return blocks
 
     def _reshard(self, leg: Leg, value: Value, digest: int, why: str) -> np.ndarray:
-        source, world, rank = value.data, self.world, self.rank
-        assert source is not None
-        if isinstance(value.settled, np.ndarray) and leg.target.layout is leg.source.layout.settled:
+        world, rank = self.world, self.rank
+        if value.settled is not None and leg.target.layout is leg.source.layout.settled:
             return value.settled
         if watchers:
             announce([(describe([leg], rank, now.where or user_line(), why), takes_part(leg, rank))])
+        source = host_block(value)
         if kept := _kept_transfer(world, leg):
             held, transfer, target = kept
             held[...] = source

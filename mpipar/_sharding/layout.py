@@ -180,3 +180,8 @@ class TensorType(metaclass=Interned):
         """The shape of the array that `rank` stores, which is empty outside the grid."""
         box = self.box(rank)
         return (0,) * max(self.ndim, 1) if box is None else box.shape
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides, in elements, of a contiguous array."""
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

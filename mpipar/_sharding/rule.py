@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,14 @@ from mpipar._sharding.layout import Shape
 
 Factor = Hashable
 Factors = tuple[Factor | None, ...]
+
+
+class Result(NamedTuple):
+    """One result of a call."""
+
+    shape: Shape
+    dtype: np.dtype
+    factors: Factors
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,13 @@ class Rule:
     reduction: str = "sum"
     fits: Mapping[Factor, Callable[[Shape], bool]] = field(default_factory=dict)
     """For a factor whose dims differ in size: whether their blocks coincide under nested splits of these counts."""
+    further: tuple[Result, ...] = ()
+    """The results after the first, for a primitive that has several."""
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        """All the results."""
+        return Result(self.shape, self.dtype, self.result), *self.further
 
 
 def broadcast_factors(shape: Shape, result: Shape) -> Factors:

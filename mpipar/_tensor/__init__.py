@@ -1,1 +1,1 @@
-"""Tensor, the public operators and the transformations: jit, grad, microbatch."""
+"""Tensor, and the ways to make one and to lay it out."""

@@ -7,32 +7,22 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError
-from mpipar._graph import elementwise
-from mpipar._graph.context import setting
-from mpipar._graph.movement import broadcast, iota
-from mpipar._graph.primitive import move
-from mpipar._graph.value import Value
-from mpipar._sharding.layout import Layout, Shape, TensorType, make_layout
+from mpipar._ir.context import setting
+from mpipar._ir.graph import Value
+from mpipar._partition.calls import move
+from mpipar._partition.layouts import broadcast_as, indices
+from mpipar._primitives import elementwise
+from mpipar._sharding.layout import TensorType
 from mpipar._sharding.placements import Placements
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.operands import Operand, as_integer, as_shape, as_value, converted
-from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._tensor.tensor import Tensor, peek, wrap
 
 
-def filled(type: TensorType, number: Operand) -> Value:
-    """A value of `type`, all of whose elements are `number`."""
+def filled(type: TensorType, number: Operand, like: Value | None = None) -> Value:
+    """A value of `type`, or with the cuts of `like`, all of whose elements are `number`."""
     with setting(stage=None):
-        value = broadcast(as_value(number, type.dtype), shape=type.shape, hint=type.layout.settled)
-    return move(value, type.layout, "a new tensor")
-
-
-def indices(shape: Shape, layout: Layout, axis: int, dtype: np.dtype | None = None) -> Value:
-    """0, 1, ... along `axis`, shaped and cut to broadcast against a tensor of this shape and layout."""
-    line = tuple(size if dim == axis else 1 for dim, size in enumerate(shape))
-    cut = make_layout(layout.grid, tuple(axes if dim == axis else () for dim, axes in enumerate(layout.dims)))
-    narrowest = dtypes.int32 if shape[axis] < 2**31 else dtypes.int64
-    with setting(stage=None):
-        return iota(shape=line, axis=axis, dtype=narrowest if dtype is None else dtype, hint=cut)
+        return broadcast_as(as_value(number, type.dtype), type.shape, like or type.layout)
 
 
 def full(
@@ -65,9 +55,9 @@ def ones(
 
 def full_like(x: Operand, fill_value: Operand, dtype: Any = None) -> Tensor:
     """A tensor with the shape and cuts of `x`, whose elements are all `fill_value`."""
-    type = (x._value if isinstance(x, Tensor) else as_value(x)).type
-    dtype = type.dtype if dtype is None else dtypes.as_dtype(dtype)
-    return wrap(filled(TensorType(type.shape, dtype, type.layout.settled), fill_value))
+    like = peek(x) if isinstance(x, Tensor) else as_value(x)
+    dtype = like.dtype if dtype is None else dtypes.as_dtype(dtype)
+    return wrap(filled(TensorType(like.shape, dtype, like.type.layout), fill_value, like))
 
 
 def zeros_like(x: Operand, dtype: Any = None) -> Tensor:

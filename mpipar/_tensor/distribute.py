@@ -9,8 +9,8 @@ from mpipar._base import dtypes
 from mpipar._base.digest import array_digest
 from mpipar._base.errors import ArgumentError, Error, MismatchError, ShapeError, TraceError
 from mpipar._base.location import user_line
-from mpipar._graph.context import now
-from mpipar._graph.primitive import move
+from mpipar._ir.context import now
+from mpipar._partition.calls import move
 from mpipar._runtime.session import session
 from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import TensorType, replicated
@@ -19,7 +19,8 @@ from mpipar._sharding.ragged import tiled
 from mpipar._tensor.host import as_array, from_whole, holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.operands import Operand, as_shape, as_value
-from mpipar._tensor.tensor import METHODS, Tensor, wrap
+from mpipar._tensor.registry import METHODS
+from mpipar._tensor.tensor import Tensor, wrap
 
 _made = itertools.count(1)
 

@@ -10,8 +10,8 @@ from mpipar._base import dtypes
 from mpipar._base.digest import array_digest
 from mpipar._base.errors import DTypeError, ShapeError
 from mpipar._base.limits import MAX_DIMS
-from mpipar._graph.context import now
-from mpipar._graph.value import Value
+from mpipar._ir.context import now
+from mpipar._ir.graph import Value
 from mpipar._runtime.session import session
 from mpipar._sharding.layout import Layout, TensorType, replicated
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpipar._base.errors import ShardingError
 from mpipar._base.limits import MAX_MESH_AXES
-from mpipar._graph.context import home_grid, now
+from mpipar._ir.context import home_grid, now
 from mpipar._runtime.session import session
 from mpipar._sharding.grid import Grid, grid_of
 from mpipar._sharding.layout import Layout, replicated

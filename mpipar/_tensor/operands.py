@@ -9,11 +9,10 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError, TraceError
 from mpipar._base.limits import MAX_DIMS
-from mpipar._graph.elementwise import cast
-from mpipar._graph.primitive import constant
-from mpipar._graph.value import Value
+from mpipar._ir.graph import Value, constant
+from mpipar._primitives.elementwise import cast
 from mpipar._tensor.host import as_array, from_whole, is_masked
-from mpipar._tensor.operator import OPERATORS
+from mpipar._tensor.registry import OPERATORS
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 Operand = Any

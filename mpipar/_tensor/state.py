@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpipar._base.errors import DTypeError, GradientError, ShapeError
-from mpipar._graph.context import now, setting
-from mpipar._graph.custom import detached
-from mpipar._graph.movement import broadcast
-from mpipar._graph.primitive import move
-from mpipar._graph.value import Value, next_serial
-from mpipar._sharding.layout import Layout, TensorType
-from mpipar._sharding.zero import split_over
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import LazyValue, Role, Value, initializer_of, next_serial
+from mpipar._partition.calls import move
+from mpipar._partition.layouts import laid_out_as_gradient, laid_out_like
+from mpipar._partition.tape import detached
+from mpipar._partition.zero import split_over
+from mpipar._primitives.movement import broadcast
+from mpipar._sharding.layout import Layout
 from mpipar._tensor.operands import Operand, as_value
-from mpipar._tensor.tensor import METHODS, Tensor, put_off, read
+from mpipar._tensor.registry import METHODS
+from mpipar._tensor.tensor import Tensor, as_leaf, peek, read, wrap
 
 
 def assign(variable: Tensor, value: Operand) -> Tensor:
@@ -35,16 +37,17 @@ def assign_all(variables: Sequence[Tensor], values: Sequence[Operand], why: str)
             raise GradientError("assigning to a computed tensor would cut its gradient; assign to a leaf, or .detach()")
         now.engine.assigning(variable)
     with setting(taping=False, stage=None):
-        shaped = [_shaped(value, variable._value.type) for variable, value in zip(variables, values)]
+        shaped = [_shaped(value, variable) for variable, value in zip(variables, values)]
         with setting(bucket=next_serial()):
-            moved = [move(value, variable._value.type.layout, why) for variable, value in zip(variables, shaped)]
+            moved = [laid_out_like(value, peek(variable), why, True) for variable, value in zip(variables, shaped)]
     for variable, value in zip(variables, moved):
-        replace(variable, detached(value))
+        replace(variable, value)
         if variable._grad_of is not None:
             variable._grad_of.grad = variable
 
 
-def _shaped(operand: Operand, type: TensorType) -> Value:
+def _shaped(operand: Operand, variable: Tensor) -> Value:
+    type = variable._value.type
     value = as_value(operand, type.dtype)
     if value.shape == type.shape:
         return value
@@ -52,28 +55,27 @@ def _shaped(operand: Operand, type: TensorType) -> Value:
         np.broadcast_to(np.broadcast_to(0, value.shape), type.shape)
     except ValueError:
         raise ShapeError(f"cannot write a value of shape {value.shape} to a tensor of shape {type.shape}") from None
-    return broadcast(value, shape=type.shape, hint=type.layout)
+    return broadcast(value, shape=type.shape, hint=peek(variable))
 
 
 def replace(variable: Tensor, value: Value) -> None:
-    """Make `value`, which nothing else refers to yet, the tensor's own: a leaf if its last one was."""
+    """Give a tensor a new value, which is a leaf if its last one was."""
     old = variable._value
-    value.tracked, value.owner, value.is_weight = old.tracked, old.owner, old.is_weight
-    if not now.engine.records:
-        value.op, value.inputs = None, ()  # state must not keep the computation that it came from alive
-    variable._value = value
+    with setting(recomputing=None):  # state must not keep the computation that it came from alive
+        variable._value = as_leaf(wrap(value), old.tracked, old.role)
+    variable._value.owner = old.owner
 
 
 def relayout(variable: Tensor, layout: Layout) -> None:
-    """Change a tensor's layout in place. One that has not been made yet stays so."""
+    """Change a tensor's layout in place. One that is still lazy stays so."""
     old = variable._value
     if old.type.layout is layout:
         return
-    if old.make is not None and not now.engine.root.records:
-        replace(variable, put_off(old.type.laid_out(layout), old.make))
+    if (initializer := initializer_of(old)) and not now.engine.root.records:
+        replace(variable, LazyValue(old.type.laid_out(layout), initializer))
     else:
         with setting(taping=False):
-            replace(variable, detached(move(read(variable), layout, "a new layout")))
+            replace(variable, move(read(variable), layout, "a new layout"))
     if variable._grad is not None:
         variable.grad = variable.grad
 
@@ -90,8 +92,8 @@ def set_grad(leaf: Tensor, gradient: Operand) -> None:
         leaf._grad = None
         return
     with setting(taping=False, stage=None):
-        leaf._grad = detached(move(_shaped(gradient, leaf._value.type), gradient_layout(leaf), "gradient"))
-    leaf._grad.is_weight = False
+        value = laid_out_as_gradient(_shaped(gradient, leaf), peek(leaf), leaf._shard_over, "gradient", True)
+        leaf._grad = detached(value, role=Role.DATA)
 
 
 METHODS.update(set_grad=set_grad, assign=assign)

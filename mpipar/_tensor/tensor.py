@@ -9,18 +9,16 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
 from mpipar._base.location import user_line
-from mpipar._graph.context import now, setting
-from mpipar._graph.custom import detached
-from mpipar._graph.primitive import move
-from mpipar._graph.value import Value
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import LazyValue, Role, Value, initializer_of
+from mpipar._partition.calls import move
+from mpipar._partition.tape import detached, trained_role
+from mpipar._runtime.state import host_block
 from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import replicated
 from mpipar._sharding.placements import Placement, spell
 from mpipar._tensor.mesh import ProcessMesh, mesh_of
-from mpipar._tensor.operator import OPERATORS
-
-METHODS: dict[str, Callable[..., Any]] = {}
-"""What methods call that is built on Tensor and is no operator."""
+from mpipar._tensor.registry import METHODS, OPERATORS
 
 
 def _method(name: str) -> Callable[..., "Tensor"]:
@@ -123,10 +121,11 @@ class Tensor:
             return held.copy() if dst in (None, engine.rank) else None
         grid = engine.grid if dst is None else Grid((dst,), (1,), (WORLD_AXIS,))
         with setting(taping=False):
-            whole = _data(move(value, replicated(grid, value.type.ndim), "numpy() or item()"), ".numpy()")
+            gathered = move(value, replicated(grid, value.type.ndim), "numpy() or item()")
         if dst not in (None, engine.rank):
             return None
-        return whole.copy() if whole is held or whole is value.settled else whole
+        whole = _data(gathered, ".numpy()")
+        return whole.copy() if whole is held or gathered.data is value.settled else whole
 
     def item(self) -> Any:
         """The only element, as a Python number, on every rank."""
@@ -135,7 +134,7 @@ class Tensor:
             raise ShapeError(f"only a tensor of one element is a number, not {value.type}; reduce it, or use .numpy()")
         layout, engine = value.type.layout, now.engine
         if value.data is not None and not engine.records and layout.is_whole and layout.grid.size == engine.grid.size:
-            return value.data.item()
+            return host_block(value).item()
         return Tensor.numpy(self).item()
 
     def tolist(self) -> Any:
@@ -156,8 +155,7 @@ class Tensor:
             raise GradientError("only a leaf's requires_grad can be changed; use .detach() on a computed tensor")
         if wanted and old.dtype not in dtypes.FLOATS:
             raise DTypeError(f"only floats have gradients, not {old.dtype}; convert with .astype(mp.float32)")
-        self._value = twin_of(self)
-        self._value.tracked, self._value.is_weight = bool(wanted), bool(wanted) or old.is_weight
+        self._value = as_leaf(self, bool(wanted), trained_role(old) if wanted else old.role)
         self._value.owner = weakref.ref(self) if wanted else None
 
     @property
@@ -166,7 +164,7 @@ class Tensor:
         now.engine.touch(self, "_grad")
         if self._grad is None:
             return None
-        gradient = wrap(self._grad)
+        gradient = wrap(self._grad.snapshot())
         gradient._grad_of = self
         return gradient
 
@@ -185,8 +183,8 @@ class Tensor:
     def __copy__(self) -> "Tensor":
         """A leaf of its own with the same values, layout and gradient. Arrays are shared until one is written."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _value=twin_of(self), _grad_of=None)
-        twin._value.is_weight, twin.requires_grad = self._value.is_weight, self.requires_grad
+        vars(twin).update(vars(self), _value=as_leaf(self), _grad=self._grad and self._grad.snapshot(), _grad_of=None)
+        twin.requires_grad = self.requires_grad
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
@@ -196,13 +194,15 @@ class Tensor:
         raise DTypeError("a tensor is spread over ranks and cannot be pickled; use mp.save, or pickle its .numpy()")
 
     def __repr__(self) -> str:
-        value = self._value
+        value = self._value.snapshot()
         layout = value.type.layout
         place = "" if layout.grid.names == (WORLD_AXIS,) else f" on {layout.grid}"
         tracked = ", requires_grad=True" if value.tracked else ""
-        if value.data is None or not layout.is_whole or value.data.shape != value.shape:
+        if value.data is None or not layout.is_whole or value.type.local_shape(now.engine.rank) != value.shape:
             return f"Tensor({value.type}{place}{tracked})"
-        values = np.array2string(value.data.astype(dtypes.computing(value.dtype)), separator=", ", prefix="Tensor(")
+        values = np.array2string(
+            host_block(value).astype(dtypes.computing(value.dtype)), separator=", ", prefix="Tensor("
+        )
         return f"Tensor({values}, {value.type}{place}{tracked})"
 
     def __format__(self, spec: str) -> str:
@@ -351,17 +351,19 @@ def read(tensor: Tensor) -> Value:
     return engine.adopt(tensor)
 
 
-def put_off(type: Any, make: Callable[..., Value]) -> Value:
-    """A value that `make(type)` computes when it is first read, so that it can be laid out before it exists."""
-    value = Value(type)
-    value.make = make
+def peek(tensor: Tensor) -> Value:
+    """A tensor's value for the sake of its layout alone. A lazy one is not computed."""
+    return tensor._value if now.transcript is None else read(tensor)
+
+
+def as_leaf(tensor: Tensor, tracked: bool = False, role: Role | None = None) -> Value:
+    """A new leaf that equals a tensor's value, by default with its role. If that is still lazy, so is this."""
+    old = tensor._value
+    if (initializer := initializer_of(old)) is None:
+        return detached(read(tensor), tracked, role)
+    value = LazyValue(old.type, initializer)
+    value.tracked, value.role = tracked, old.role if role is None else role
     return value
-
-
-def twin_of(tensor: Tensor) -> Value:
-    """A new value that equals a tensor's, off the tape. If that has not been made yet, neither is this."""
-    value = tensor._value
-    return detached(read(tensor)) if value.make is None else put_off(value.type, value.make)
 
 
 def _data(value: Value, use: str) -> np.ndarray:
@@ -370,4 +372,4 @@ def _data(value: Value, use: str) -> np.ndarray:
             f"{value.type} has no data under jit or dry_run, but {user_line()} needs it, for {use}, .item(), or "
             "control flow such as `if`; use mp.where, or return the tensor and look at it outside"
         )
-    return value.data
+    return host_block(value)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from mpipar._base.errors import ArgumentError, CommunicationError
-from mpipar._graph.context import now
+from mpipar._ir.context import now
+from mpipar._runtime.hooks import hooked, watchers
 from mpipar._runtime.session import session, start
-from mpipar._runtime.watchers import watching
 from mpipar._sharding.collective import Collective
 from mpipar._sharding.route import KINDS
 
@@ -50,7 +50,7 @@ def print(*values: Any, **options: Any) -> None:
 def record_collectives() -> Iterator[list[Collective]]:
     """Give a list that fills with what this rank communicates, hash comparisons aside."""
     log: list[Collective] = []
-    with watching(lambda collective, involved: log.append(collective) if involved else None):
+    with hooked(watchers, lambda collective, involved: log.append(collective) if involved else None):
         yield log
 
 
@@ -68,5 +68,5 @@ def forbid_collectives(*kinds: str) -> Iterator[None]:
                 f"for: {collective.why}; lay the operands out so that their cuts agree"
             )
 
-    with watching(check):
+    with hooked(watchers, check):
         yield

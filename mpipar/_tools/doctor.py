@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import threadpoolctl
 
+from mpipar._backends.c import blas, cache
+from mpipar._backends.c.library import fixed
+from mpipar._backends.c.matmul import library_for_large_products
 from mpipar._base.version import __version__
 from mpipar._comm.cpus import cpu_allowance, cpu_share
 from mpipar._comm.launcher import ALONE, OF_A_JOB
-from mpipar._kernels import blas, cache
-from mpipar._kernels.library import fixed
-from mpipar._kernels.matmul import library_for_large_products
 from mpipar._report.text import byte_size
 from mpipar._runtime.session import THREAD_VARIABLES
 

@@ -1,24 +1,18 @@
 """An engine that looks at the result of every call."""
 
-import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
-from types import FrameType
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import Error, TraceError
-from mpipar._base.location import user_frame, user_line
+from mpipar._base.location import user_line
 from mpipar._comm.verdict import name_ranks
-from mpipar._graph import autodiff
-from mpipar._graph.context import now
-from mpipar._graph.engine import Engine
-from mpipar._graph.primitive import Op
-from mpipar._graph.value import Value
+from mpipar._ir.context import Engine, now
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Op
 from mpipar._runtime.eager import EAGER, Eager
-from mpipar._tensor.operator import OPERATORS
+from mpipar._runtime.state import host_block
 
 
 class NanError(Error, FloatingPointError):
@@ -41,55 +35,36 @@ def check_nans() -> AbstractContextManager[object]:
 
 
 class _Checker(Eager):
-    def __init__(self) -> None:
-        self._operators: WeakKeyDictionary[Value, str] = WeakKeyDictionary()
+    """Computes as usual, and compares notes with the other ranks after each call."""
+
+    names_operators = True
 
     @property
     def root(self) -> Engine:
         return EAGER
 
-    def run(self, out: Value, op: Op, operands: tuple[Value, ...], why: str) -> None:
-        super().run(out, op, operands, why)
-        if out.dtype not in dtypes.FLOATS:
+    def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
+        super().run(op, operands, results, why)
+        if not any(result.dtype in dtypes.FLOATS for result in results):
             return
-        if out.tracked:
-            self._operators[out] = _operator(op)
-        layout, found = op.type.layout, _has_nan(out)
-        if not layout.is_whole or layout.grid.size < self.world.size:
+        found = any(map(_has_nan, results))
+        if not all(type.layout.is_whole for type in op.types) or op.grid.size < self.world.size:
             found = bool(self.world.extremes([found], "check_nans")[1][0])
         if found:
-            raise NanError(self._describe(out, op, operands))
+            raise NanError(self._describe(op, operands, results))
 
-    def _describe(self, out: Value, op: Op, operands: tuple[Value, ...]) -> str:
-        seen = self.world.share((_has_nan(out), any(map(_has_nan, operands))), "the report of check_nans")
-        forward = next((f.f_locals["value"] for f in _frames() if f.f_code is autodiff._step.__code__), None)
-        name = _operator(op)
-        if forward is not None:
-            name = f"the gradient of {self._operators.get(forward) or forward.op.primitive.name}"
+    def _describe(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...]) -> str:
+        seen = self.world.share([any(map(_has_nan, side)) for side in (results, operands)], "the report of check_nans")
+        name = now.operator or op.name
+        if now.forward is not None:
+            name = f"the gradient of {now.forward.origin.operator or now.forward.op.name}"
         verb = "got a NaN in an operand" if any(came_in for _, came_in in seen) else "made a NaN"
         ranks = name_ranks(rank for rank, (has_nan, _) in enumerate(seen) if has_nan)
         return (
             f"{name} at {now.where or user_line()} {verb}, on {ranks}: "
-            f"{op.primitive.name}({', '.join(str(x.type) for x in operands)}) -> {op.type}"
+            f"{op.name}({', '.join(str(x.type) for x in operands)}) -> {', '.join(map(str, op.types))}"
         )
 
 
 def _has_nan(value: Value) -> bool:
-    return value.dtype in dtypes.FLOATS and value.data is not None and bool(np.isnan(value.data).any())
-
-
-def _frames(stop: FrameType | None = None) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not stop:
-        yield frame
-        frame = frame.f_back
-
-
-def _operator(op: Op) -> str:
-    """The public operator that the user's line called, or else the primitive."""
-    names = [
-        frame.f_code.co_name
-        for frame in _frames(user_frame())
-        if frame.f_code.co_name in OPERATORS and frame.f_globals["__name__"].startswith("mpipar._tensor.ops")
-    ]
-    return names[-1] if names else op.primitive.name
+    return value.dtype in dtypes.FLOATS and value.data is not None and bool(np.isnan(host_block(value)).any())

@@ -15,19 +15,20 @@ import numpy as np
 
 import mpipar
 from mpipar._base.location import user_line
-from mpipar._graph.context import now
-from mpipar._graph.primitive import Op, move
-from mpipar._graph.value import Value
+from mpipar._ir.context import now
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Op
+from mpipar._partition.calls import move
 from mpipar._report.overview import Traffic
 from mpipar._report.plan import Plan
 from mpipar._sharding.exchange import bytes_received
 from mpipar._sharding.layout import replicated
-from mpipar._tensor.guards import tensor_signature
-from mpipar._tensor.jit import Jitted
 from mpipar._tensor.tensor import Tensor, read
-from mpipar._tensor.tracing import dry_run
-from mpipar._tensor.trees import flatten
 from mpipar._tools.overlay import writes_discarded
+from mpipar._transforms.guards import tensor_signature
+from mpipar._transforms.jit import Jitted
+from mpipar._transforms.tracing import dry_run
+from mpipar._transforms.trees import flatten
 from mpipar.io._checkpoint import load
 from mpipar.io._contents import Contents
 
@@ -117,13 +118,13 @@ class Rehearsal:
             self._plan_counts[jitted] += 1
             self._idle = 0
 
-    def _primitive(self, out: Value, op: Op, operands: tuple[Value, ...], why: str) -> None:
-        self._record(out, op, operands, why)
+    def _primitive(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
+        self._record(op, operands, results, why)
         if self._inside:
             return
         if op.leg is not None and op.communicates:
             most = max(bytes_received(op.leg, rank) for rank in op.leg.target.layout.grid.ranks)
-            self.eager.append(entry := Traffic(1, most, str(op.leg), why, out.where))
+            self.eager.append(entry := Traffic(1, most, str(op.leg), why, now.where or user_line()))
             self._idle *= entry in self._known
             self._known.add(entry)
         self._wait(1)

@@ -7,17 +7,18 @@ from weakref import WeakKeyDictionary
 import ml_dtypes
 import numpy as np
 
+from mpipar._backends.numpy.interpret import evaluate
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, TraceError
 from mpipar._comm.verdict import name_ranks
-from mpipar._graph.context import now, setting
-from mpipar._graph.engine import Engine
-from mpipar._graph.primitive import Block, Op
-from mpipar._graph.value import Value
+from mpipar._ir.context import Engine, now, setting
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Block, Op
 from mpipar._runtime.eager import EAGER, Eager
-from mpipar._tensor.python_state import PythonState
 from mpipar._tensor.tensor import Tensor, wrap
-from mpipar._tensor.trees import flatten
+from mpipar._transforms.journal import Journal
+from mpipar._transforms.python_state import PythonState
+from mpipar._transforms.trees import flatten
 
 _TOLERANCES = {dtypes.float64: 1e-9, dtypes.float32: 1e-4, dtypes.float16: 1e-2, dtypes.bfloat16: 5e-2}
 
@@ -52,7 +53,7 @@ def assert_matches_serial(
             python_state.enter(fn, args, kwargs)
             structure, expected = _arrays(fn(*args, **kwargs))
     finally:
-        serial.undo()
+        serial.journal.restore()
     if not expected:
         raise ArgumentError("the function returned nothing to compare; return its results, or the state that it wrote")
     result = fn(*args, **kwargs)
@@ -74,41 +75,33 @@ class _Serial(Eager):
 
     def __init__(self) -> None:
         self._wholes: WeakKeyDictionary[Value, np.ndarray] = WeakKeyDictionary()
-        self._originals: dict[tuple[int, str], tuple[Any, Any]] = {}
+        self.journal = Journal()
 
     @property
     def root(self) -> Engine:
         return EAGER
 
-    def run(self, out: Value, op: Op, operands: tuple[Value, ...], why: str) -> None:
-        if any(x.dtype.hasobject for x in (out, *operands)):
-            return super().run(out, op, operands, why)
+    def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
         arrays = [self._whole(x) for x in operands]
-        block = Block(out.shape, (0,) * len(out.shape), tuple((0,) * x.ndim for x in arrays), op, self.rank)
-        with np.errstate(all="ignore"):
-            whole = arrays[0] if op.leg else np.asarray(op.primitive.evaluate(block, *arrays, **op.params))
-        self._wholes[out] = whole
-        out.digest = hash((op.digest, *[x.digest for x in operands]))
-        layout, box = op.type.layout, op.type.box(self.rank)
-        coordinate = layout.grid.coordinate(self.rank) or ()
-        if box is None or (layout.reduction == "sum" and any(coordinate[axis] for axis in layout.pending)):
-            out.data = np.zeros(op.type.local_shape(self.rank), out.dtype)
-        else:
-            out.data = np.array(whole[box.slices], order="C")
+        block = Block(op.type.shape, (0,) * op.type.ndim, tuple((0,) * x.ndim for x in arrays), op, self.rank)
+        digest = hash((op.digest, *[x.digest for x in operands]))
+        for index, (result, whole) in enumerate(zip(results, arrays if op.leg else evaluate(block, arrays))):
+            self._wholes[result], result.digest = whole, digest + index
+            layout, box = result.type.layout, result.type.box(self.rank)
+            coordinate = layout.grid.coordinate(self.rank) or ()
+            if box is None or (layout.reduction == "sum" and any(coordinate[axis] for axis in layout.pending)):
+                result.data = np.zeros(result.type.local_shape(self.rank), result.dtype)
+            else:
+                result.data = np.array(whole[box.slices], order="C")
 
     def adopt(self, holder: Any) -> Value:
         return EAGER.adopt(holder)
 
     def touch(self, holder: Any, attribute: str) -> None:
-        self._originals.setdefault((id(holder), attribute), (holder, getattr(holder, attribute)))
+        self.journal.note(holder, attribute)
 
     def assigning(self, holder: Any) -> None:
         self.touch(holder, "_value")
-
-    def undo(self) -> None:
-        """Put back all that has been written."""
-        for (_, attribute), (holder, original) in self._originals.items():
-            setattr(holder, attribute, original)
 
     def _whole(self, value: Value) -> np.ndarray:
         if value not in self._wholes:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar.io._errors import FileError
 from mpipar.io._together import by_rank_zero, revalidate, together
 

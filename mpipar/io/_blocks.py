@@ -8,9 +8,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from mpipar._base.digest import text_digest
-from mpipar._graph.context import now, setting
-from mpipar._graph.primitive import move
-from mpipar._graph.value import Value
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import Value
+from mpipar._partition.calls import move
+from mpipar._runtime.state import host_block
 from mpipar._sharding.layout import Box, Shape, TensorType, all_boxes
 from mpipar._tensor.distribute import from_all_ranks
 from mpipar._tensor.host import holding
@@ -139,7 +140,7 @@ def write_values(path: Path, head: bytes, parts: Sequence[tuple[Stored, Value]])
 
 def _source(stored: Stored, value: Value, start: int) -> Source:
     """The blocks of the value's first replica, with dims in the file's order."""
-    layout, block = value.type.layout, np.empty(0) if value.data is None else value.data
+    layout, block = value.type.layout, np.empty(0) if value.data is None else host_block(value)
     replica_axes = tuple(axis for axis in range(len(layout.grid.shape)) if axis not in layout.cut_axes)
     first = layout.grid.index_along(replica_axes) == 0
     if not stored.shape:

@@ -13,9 +13,9 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.digest import text_digest
 from mpipar._base.errors import ArgumentError
-from mpipar._graph.context import now
-from mpipar._graph.value import Value
-from mpipar._tensor import draws
+from mpipar._ir.context import now
+from mpipar._ir.graph import Value
+from mpipar._ops import draws
 from mpipar._tensor.host import holding
 from mpipar._tensor.state import replace
 from mpipar._tensor.tensor import Tensor

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpipar._base.errors import ArgumentError, DTypeError
 from mpipar._tensor.tensor import Tensor
-from mpipar._tensor.wrappers import unwrapped
+from mpipar._transforms.wrappers import unwrapped
 from mpipar.io._errors import listed
 from mpipar.io._loader import DataLoader
 from mpipar.io._safetensors import METADATA

@@ -9,7 +9,7 @@ from mpipar._base.digest import array_digest
 from mpipar._base.errors import DTypeError, ShapeError
 from mpipar._tensor.host import as_array
 from mpipar._tensor.tensor import Tensor
-from mpipar._tensor.trees import Structure, flatten
+from mpipar._transforms.trees import Structure, flatten
 
 _SAMPLED_ROWS = 16
 

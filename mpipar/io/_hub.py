@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from mpipar._base.errors import Error
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar.io._atomic import replace_file
 from mpipar.io._errors import FormatError, MissingFileError
 from mpipar.io._together import PathLike, by_rank_zero, common_path, revalidate

@@ -8,14 +8,14 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.digest import array_digest
 from mpipar._base.errors import ArgumentError, MismatchError, ShardingError
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar._sharding.layout import Layout, TensorType, make_layout
 from mpipar._sharding.placements import Placements, Shard
 from mpipar._tensor.distribute import from_all_ranks
 from mpipar._tensor.host import holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.tensor import wrap
-from mpipar._tensor.trees import Structure, unflatten
+from mpipar._transforms.trees import Structure, unflatten
 from mpipar.io._datasets import as_source, describe, unlike
 from mpipar.io._shuffle import shuffled
 from mpipar.io._together import agree, together

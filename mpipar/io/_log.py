@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar.io._contents import as_json
 from mpipar.io._together import PathLike, together
 

@@ -50,8 +50,8 @@ def parameter_checksums(contents: Contents, is_stored: Callable[[str], bool]) ->
         for _, parameter, _ in optimizer._all_state()
         if not any(map(is_stored, contents.keys_of(parameter)))
     ]
-    computed = [p for p in parameters if p._value.data is not None and not p._value.type.layout.pending]
-    checksums = checksums_of([(Stored(0, p.dtype, p._value.shape), p._value) for p in computed])
+    computed = [p for p in parameters if p._value.snapshot().data is not None and not p._value.type.layout.pending]
+    checksums = checksums_of([(Stored(0, p.dtype, p._value.shape), p._value.snapshot()) for p in computed])
     return dict(zip(map(id, computed), checksums))
 
 

@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 from types import FrameType
 
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar._runtime.session import session
 
 _EARLY_SIGNAL = "MPIPAR_SIGUSR1_FILE"

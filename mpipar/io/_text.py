@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar._tensor.distribute import from_all_ranks
 from mpipar.io._decoding import pieces
 from mpipar.io._errors import FormatError

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mpipar._base.errors import DTypeError, Error, MismatchError
-from mpipar._graph.context import now
+from mpipar._ir.context import now
 from mpipar._tensor.distribute import from_all_ranks
 from mpipar.io._errors import FileError, MissingFileError
 

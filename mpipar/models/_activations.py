@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from mpipar._tensor.ops.activations import gelu, leaky_relu, relu, silu, softplus
-from mpipar._tensor.ops.pointwise import clip, erf, sigmoid, sqrt, square, tanh
+from mpipar._ops.activations import gelu, leaky_relu, relu, silu, softplus
+from mpipar._ops.pointwise import clip, erf, sigmoid, sqrt, square, tanh
 from mpipar._tensor.tensor import Tensor
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -9,13 +9,13 @@ import numpy as np
 
 from mpipar import nn
 from mpipar._base.errors import ArgumentError, ShapeError, ShardingError
+from mpipar._ops.attention import attention
 from mpipar._sharding.placements import Placements, Shard
-from mpipar._tensor.gradients import no_grad
-from mpipar._tensor.jit import Jitted, jit
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.operands import Operand, as_tensor
-from mpipar._tensor.ops.attention import attention
 from mpipar._tensor.tensor import Tensor
+from mpipar._transforms.gradients import no_grad
+from mpipar._transforms.jit import Jitted, jit
 from mpipar.io._errors import FormatError
 from mpipar.io._together import PathLike
 from mpipar.models import _config, _generate, _pretrained

@@ -4,10 +4,10 @@ from functools import cached_property, wraps
 from typing import Any
 
 from mpipar._base import dtypes
-from mpipar._tensor.jit import Jitted
-from mpipar._tensor.ops.pointwise import astype
+from mpipar._ops.pointwise import astype
 from mpipar._tensor.tensor import Tensor
-from mpipar._tensor.trees import flatten, tree_map
+from mpipar._transforms.jit import Jitted
+from mpipar._transforms.trees import flatten, tree_map
 from mpipar.nn._module import Module
 
 

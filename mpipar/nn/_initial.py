@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from mpipar._base import dtypes
-from mpipar._graph.context import now
-from mpipar._graph.value import Value
+from mpipar._ir.context import now
+from mpipar._ir.graph import LazyValue, Value
+from mpipar._ops import draws
 from mpipar._sharding.layout import TensorType, replicated
-from mpipar._tensor import draws
 from mpipar._tensor.creation import filled
 from mpipar._tensor.operands import as_shape
-from mpipar._tensor.tensor import Tensor, put_off, wrap
+from mpipar._tensor.tensor import Tensor, wrap
 
 
 def _later(shape: Any, dtype: Any, make: Callable[[TensorType], Value]) -> Tensor:
     shape = as_shape(shape)
-    return wrap(put_off(TensorType(shape, dtypes.as_dtype(dtype), replicated(now.engine.grid, len(shape))), make))
+    return wrap(LazyValue(TensorType(shape, dtypes.as_dtype(dtype), replicated(now.engine.grid, len(shape))), make))
 
 
 def constant(shape: Any, number: float, dtype: Any = dtypes.float32) -> Tensor:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mpipar._base.dtypes import float32
-from mpipar._tensor.microbatch import microbatch
+from mpipar._ops.activations import dropout, gelu, relu
+from mpipar._ops.indexing import checked, take
+from mpipar._ops.norms import layer_norm, rms_norm
+from mpipar._ops.products import matmul
+from mpipar._ops.shapes import flatten
 from mpipar._tensor.operands import Operand
-from mpipar._tensor.ops.activations import dropout, gelu, relu
-from mpipar._tensor.ops.indexing import checked, take
-from mpipar._tensor.ops.norms import layer_norm, rms_norm
-from mpipar._tensor.ops.products import matmul
-from mpipar._tensor.ops.shapes import flatten
 from mpipar._tensor.tensor import Tensor
+from mpipar._transforms.microbatch import microbatch
 from mpipar.nn import _initial
 from mpipar.nn._module import Module, Parameter
 

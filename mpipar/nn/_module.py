@@ -5,17 +5,17 @@ from typing import Any, TypeVar
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
-from mpipar._graph.context import now, setting
-from mpipar._graph.primitive import move
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import Role
+from mpipar._partition.layouts import sent_to_stage
 from mpipar._sharding.grid import Grid, contains
-from mpipar._sharding.layout import translate
 from mpipar._tensor.distribute import tensor
-from mpipar._tensor.interception import Stateful
 from mpipar._tensor.operands import Operand
 from mpipar._tensor.state import assign_all
-from mpipar._tensor.tensor import Tensor, read, twin_of, wrap
-from mpipar._tensor.trees import substituted
-from mpipar._tensor.wrappers import unwrapped
+from mpipar._tensor.tensor import Tensor, as_leaf, read, wrap
+from mpipar._transforms.interception import Stateful
+from mpipar._transforms.trees import substituted
+from mpipar._transforms.wrappers import unwrapped
 
 SomeModule = TypeVar("SomeModule", bound="Module")
 
@@ -26,8 +26,7 @@ class Parameter(Tensor):
     _is_parameter = True
 
     def __init__(self, value: Operand, requires_grad: bool = True) -> None:
-        self._value = twin_of(value if isinstance(value, Tensor) else tensor(value))
-        self._value.is_weight = True
+        self._value = as_leaf(value if isinstance(value, Tensor) else tensor(value), role=Role.PARAMETER)
         self.requires_grad = requires_grad
 
 
@@ -155,7 +154,6 @@ def _distinct(root: Module, kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def _sent_to(stage: Grid, x: Any) -> Any:
-    if not isinstance(x, Tensor) or contains(stage, x._value.type.layout.grid):
+    if not isinstance(x, Tensor):
         return x
-    value = read(x)
-    return wrap(move(value, translate(value.type.layout, stage), "input of a pipeline stage"))
+    return x if contains(stage, x._value.type.layout.grid) else wrap(sent_to_stage(read(x), stage))

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from mpipar._base.errors import ShardingError
-from mpipar._graph.context import now
+from mpipar._ir.context import now
+from mpipar._partition.zero import split_over
 from mpipar._sharding.layout import Layout
 from mpipar._sharding.placements import Placements
-from mpipar._sharding.zero import split_over
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.state import relayout
 from mpipar._tensor.tensor import Tensor

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mpipar._base.errors import ArgumentError
-from mpipar._tensor.ops.pointwise import maximum, sqrt
+from mpipar._ops.pointwise import maximum, sqrt
 from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
 from mpipar.optim._optimizer import Group, Optimizer

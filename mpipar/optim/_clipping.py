@@ -1,16 +1,12 @@
 """Clipping by the global norm."""
 
 from collections.abc import Iterable
-from functools import reduce
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError
-from mpipar._graph.context import now, setting
-from mpipar._graph.primitive import move
-from mpipar._graph.value import next_serial
-from mpipar._sharding.layout import Layout, replicated
-from mpipar._tensor.operands import as_tensor
-from mpipar._tensor.ops.pointwise import add, minimum, sqrt, square
+from mpipar._ir.context import setting
+from mpipar._ops.pointwise import minimum, sqrt, square
+from mpipar._partition.layouts import total_on_all_ranks
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 
@@ -24,14 +20,8 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, limit: float) -> Tensor:
     given = [params] if isinstance(params, Tensor) else list({id(p): p for p in params}.values())
     gradients = [(p, gradient) for p in given if (gradient := p.grad) is not None]
     with setting(taping=False, stage=None):
-        totals: dict[Layout, list[Tensor]] = {}  # sums that are pending over the same axes are reduced together
-        for _, gradient in gradients:
-            total = square(gradient.astype(dtypes.computing(gradient.dtype))).sum()
-            totals.setdefault(read(total).type.layout, []).append(total)
-        sums, everywhere = [read(reduce(add, parts)) for parts in totals.values()], replicated(now.engine.grid, 0)
-        with setting(bucket=next_serial()):
-            settled = [wrap(move(total, everywhere, "the gradient norm")) for total in sums]
-        norm = sqrt(reduce(add, settled, as_tensor(0.0)))
+        squares = [read(square(gradient.astype(dtypes.computing(gradient.dtype))).sum()) for _, gradient in gradients]
+        norm = sqrt(wrap(total_on_all_ranks(squares, "the gradient norm")) if squares else 0.0)
         scale = minimum(limit / (norm + 1e-6), 1)
         for parameter, gradient in gradients:
             wide = dtypes.computing(gradient.dtype)

@@ -9,19 +9,19 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, TraceError
-from mpipar._graph.context import now, setting
-from mpipar._graph.primitive import move
-from mpipar._graph.value import Value
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import LazyValue, Value, initializer_of
+from mpipar._partition.layouts import laid_out_as_gradient
+from mpipar._partition.zero import split_over
 from mpipar._sharding.layout import TensorType, replicated
-from mpipar._sharding.zero import split_over
 from mpipar._tensor.creation import filled
 from mpipar._tensor.state import assign, assign_all, gradient_layout, relayout
-from mpipar._tensor.tensor import Tensor, put_off, read, wrap
+from mpipar._tensor.tensor import Tensor, read, wrap
 
 
 def lazy_state(type: TensorType, number: float = 0) -> Value:
     """A value filled with `number`, which takes no memory until it is first read."""
-    return put_off(type, lambda type: filled(type, number))
+    return LazyValue(type, lambda type: filled(type, number))
 
 
 def _state(type: TensorType, number: float = 0) -> Tensor:
@@ -165,9 +165,10 @@ class Optimizer:
                 for parameter in group["params"]:
                     if (gradient := parameter.grad) is None:
                         continue
-                    wide, layout = dtypes.computing(parameter.dtype), gradient_layout(parameter)
+                    wide, value = dtypes.computing(parameter.dtype), read(parameter)
                     own, gradient = (
-                        wrap(move(read(x), layout, "optimizer")).astype(wide) for x in (parameter, gradient)
+                        wrap(laid_out_as_gradient(x, value, parameter._shard_over, "optimizer")).astype(wide)
+                        for x in (value, read(gradient))
                     )
                     new = self._update(own, gradient, self._state_of(parameter, group), group, group._rate)
                     updated.append(parameter)
@@ -203,7 +204,9 @@ class Optimizer:
 
     def _has_state(self, parameter: Tensor) -> bool:
         """Whether it is trainable, or its state has been used and so is more than lazy zeros."""
-        return parameter.requires_grad or any(x._value.make is None for x in self._states[parameter].values())
+        return parameter.requires_grad or any(
+            initializer_of(x._value) is None for x in self._states[parameter].values()
+        )
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """Zeros at first, and laid out as the parameter's gradient is now."""

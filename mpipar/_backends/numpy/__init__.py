@@ -1,0 +1,1 @@
+"""The reference back end: host memory, and NumPy for every call."""

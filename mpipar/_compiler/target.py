@@ -1,0 +1,52 @@
+"""What the compiler asks of a back end. All answers must be the same on every rank."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpipar._ir.graph import Node, Value
+from mpipar._ir.primitive import Block, Op
+from mpipar._sharding.layout import Shape
+
+Emit = Callable[[Op, Sequence[Value]], Sequence[Value]]
+"""Adds a call to the graph that is being built, and gives its results."""
+
+
+class Pattern:
+    """A kind of region of the graph for which a back end has a kernel."""
+
+    overwritable: Container[int] = ()
+    """The positions of the inputs over which the result may be written, if both have the same view."""
+    writes_any_order = False
+    """Whether the dims of a result may lie in memory in any order."""
+
+    def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
+        """The region that ends in `node`, in program order, if there is one. Only `node` may be used outside it."""
+        raise NotImplementedError
+
+    def memory_orders(self, nodes: Sequence[Node], inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[int, Shape]:
+        """By position, the order of dims into which an input must be copied, given these views of one rank."""
+        return {}
+
+
+class Target:
+    """A back end, as the compiler sees it."""
+
+    patterns: Sequence[Pattern] = ()
+
+    def can_fuse(self, op: Op) -> bool:
+        """Whether an element-wise call or a reduction can be part of a fused loop."""
+        return False
+
+    def rewrite(self, op: Op, inputs: Sequence[Value], emit: Emit) -> Sequence[Value] | None:
+        """The results of a call in terms of others that the back end runs better, or None to keep it."""
+        return None
+
+    def evaluate(self, block: Block, arrays: Sequence[Any]) -> Sequence[Any]:
+        """The blocks of a call's results, at once. Operands may be NumPy arrays, whatever the back end."""
+        raise NotImplementedError
+
+    def to_host(self, array: Any) -> np.ndarray:
+        """An array of the back end, or a NumPy array, as a NumPy array that must not be written to."""
+        raise NotImplementedError

@@ -1,1 +1,0 @@
-"""Values, the primitives and reverse-mode differentiation."""

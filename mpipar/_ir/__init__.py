@@ -1,0 +1,1 @@
+"""The graph: values, nodes, the Primitive record, a verifier and a printer."""

@@ -1,1 +1,0 @@
-"""Generated C, its cache and the BLAS binding."""

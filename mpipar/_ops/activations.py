@@ -1,0 +1,120 @@
+"""Activations, softmax and dropout. Half precision is computed in float32 and rounded once."""
+
+import math
+from functools import partial
+from typing import Any
+
+from mpipar._base import dtypes
+from mpipar._base.errors import ArgumentError
+from mpipar._ops import draws, reductions
+from mpipar._ops.operator import operator
+from mpipar._ops.pointwise import absolute, erf, exp, log, log1p, sigmoid, where
+from mpipar._sharding.layout import TensorType
+from mpipar._tensor.operands import Axis, Operand, as_tensor, promoted, widened
+from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._transforms.gradients import with_rule
+
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+@operator
+def relu(x: Operand) -> Tensor:
+    """`max(x, 0)`, with gradient 0 at 0."""
+    x = as_tensor(x)
+    return where(x <= 0, x.dtype.type(0), x)
+
+
+@operator
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, else `negative_slope * x`."""
+    x, dtype = widened(x)
+    return where(x > 0, x, x * negative_slope).astype(dtype)
+
+
+@operator
+def silu(x: Operand) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x, dtype = widened(x)
+    return (x * sigmoid(x)).astype(dtype)
+
+
+@operator
+def softplus(x: Operand) -> Tensor:
+    """`log(1 + exp(x))`, without its overflow."""
+    x, dtype = widened(x)
+    return with_rule(lambda x: relu(x) + log1p(exp(-absolute(x))), lambda g, _, x: [g * sigmoid(x)], x).astype(dtype)
+
+
+def _gelu_gate(x: Tensor) -> Tensor:
+    return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+
+
+def _gelu_gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
+    gate = _gelu_gate(x)
+    return [g * (gate + (gate * (1 - gate)) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x)))]
+
+
+@operator
+def gelu(x: Operand, approximate: Any = "tanh") -> Tensor:
+    """GELU in its tanh form, or exactly with `approximate="none"`."""
+    if approximate not in ("tanh", "none", True, False):
+        raise ArgumentError(f"approximate must be 'tanh' or 'none', not {approximate!r}")
+    x, dtype = widened(x)
+    if approximate in ("none", False):
+        return (x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))).astype(dtype)
+    return with_rule(lambda x: x * _gelu_gate(x), _gelu_gradient, x).astype(dtype)
+
+
+def shifted(x: Tensor, axis: Axis) -> Tensor:
+    """`x` less its maximum, so that its exponential cannot overflow."""
+    return x - reductions.max(x.detach(), axis, keepdims=True) if reductions.count(x, axis) else x
+
+
+@operator
+def softmax(x: Operand, axis: Axis = -1) -> Tensor:
+    """Exponentials that sum to 1 along `axis`, which may be cut."""
+
+    def compute(x: Tensor) -> Tensor:
+        powers = exp(shifted(x, axis))
+        return powers * (1 / powers.sum(axis, keepdims=True))
+
+    x, dtype = widened(x)
+    return with_rule(compute, partial(_softmax_gradient, axis), x).astype(dtype)
+
+
+def masked_softmax(scores: Tensor) -> Tensor:
+    """`softmax` along the last dim, except that a row which is all -inf gives zeros and not NaN."""
+
+    def compute(x: Tensor) -> Tensor:
+        peak = reductions.max(x, -1, keepdims=True)
+        is_masked = peak == -math.inf
+        powers = exp(x - where(is_masked, 0, peak))
+        return powers * (1 / where(is_masked, 1, powers.sum(-1, keepdims=True)))
+
+    return with_rule(compute, partial(_softmax_gradient, -1), scores) if scores.shape[-1] else scores
+
+
+def _softmax_gradient(axis: Axis, g: Tensor, weights: Tensor, x: Tensor) -> list[Tensor]:
+    return [weights * (g - (g * weights).sum(axis, keepdims=True))]
+
+
+@operator
+def log_softmax(x: Operand, axis: Axis = -1) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
+    x, dtype = widened(x)
+    x = shifted(x, axis)
+    return (x - log(exp(x).sum(axis, keepdims=True))).astype(dtype)
+
+
+@operator
+def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
+    """Each element zeroed with probability `p`, and the others scaled by `1 / (1 - p)`. The mask ignores the layout."""
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"a dropout probability lies between 0 and 1, not {p!r}")
+    (value,) = promoted(x, floating=True)
+    if not p or not training:
+        return wrap(value)
+    chance = draws.uniform(draws.next_key(), TensorType(value.shape, dtypes.float32, value.type.layout), value)
+    x, dtype = widened(wrap(value))
+    return where(wrap(chance) >= p, x * (1 / (1 - p) if p < 1 else 0), 0).astype(dtype)

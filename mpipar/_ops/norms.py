@@ -1,0 +1,170 @@
+"""Normalisations. They are compositions, so the dims that they reduce may be cut."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.errors import ArgumentError, ShapeError
+from mpipar._ops import reductions
+from mpipar._ops.operator import operator
+from mpipar._ops.pointwise import absolute, maximum, rsqrt, where
+from mpipar._ops.shapes import reshaped
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_tensor, widened
+from mpipar._tensor.state import assign_all
+from mpipar._tensor.tensor import Tensor
+from mpipar._transforms.gradients import with_rule
+
+
+def standardized(x: Tensor, axis: Axis, eps: float, observe: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
+    """`x` with mean 0 and variance 1 along `axis`. `observe` is shown the mean and variance that it had."""
+
+    def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean = x.mean(axis, keepdims=True)
+        centred = x - mean
+        return mean, centred, (centred * centred).mean(axis, keepdims=True)
+
+    def compute(x: Tensor) -> Tensor:
+        mean, centred, variance = moments(x)
+        result = centred * rsqrt(variance + eps)
+        if observe:
+            observe(mean, variance)
+        return result
+
+    def gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
+        scale = rsqrt(moments(x)[2] + eps)  # under jit, this is found to be the forward pass's
+        return [(g - g.mean(axis, keepdims=True) - result * (g * result).mean(axis, keepdims=True)) * scale]
+
+    return with_rule(compute, gradient, x)
+
+
+def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None, dtype: np.dtype) -> Tensor:
+    """`x * scale + shift`, in the common dtype of `dtype` and those two."""
+    if scale is not None:
+        x = x * scale
+    if shift is not None:
+        x = x + shift
+    return x.astype(dtypes.promote([dtype, *(a.dtype for a in (scale, shift) if a is not None)]))
+
+
+def _last_dims(name: str, x: Tensor, *affine: Operand) -> tuple[tuple[int, ...], list[Tensor | None]]:
+    """The dims that the scale and shift cover, which is at least the last, and those two as tensors."""
+    tensors = [None if a is None else as_tensor(a) for a in affine]
+    given = [a for a in tensors if a is not None]
+    dims = max([1, *(a.ndim for a in given)])
+    if x.ndim < dims or any(a.shape != x.shape[x.ndim - a.ndim :] for a in given):
+        raise ShapeError(f"{name} needs a scale and shift shaped like the last dims of {x.shape}")
+    return tuple(range(-dims, 0)), tensors
+
+
+@operator
+def layer_norm(x: Operand, scale: Operand = None, shift: Operand = None, eps: float = 1e-5) -> Tensor:
+    """`x` standardised over its last dims, as many as `scale` has, then multiplied by `scale` and moved by `shift`."""
+    x, dtype = widened(x)
+    axes, (scale, shift) = _last_dims("layer_norm", x, scale, shift)
+    return _affine(standardized(x, axes, eps), scale, shift, dtype)
+
+
+@operator
+def rms_norm(x: Operand, scale: Operand = None, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * scale`, over the last dims, as many as `scale` has."""
+    x, dtype = widened(x)
+    axes, (scale,) = _last_dims("rms_norm", x, scale)
+    return _affine(x * rsqrt((x * x).mean(axes, keepdims=True) + eps), scale, None, dtype)
+
+
+@operator
+def l2_normalize(x: Operand, axis: Axis = -1, eps: float = 1e-12) -> Tensor:
+    """`x / sqrt(max(sum(x * x), eps))` along `axis`."""
+    x, dtype = widened(x)
+    return (x * rsqrt(maximum((x * x).sum(axis, keepdims=True), eps))).astype(dtype)
+
+
+@operator
+def batch_norm(
+    x: Operand,
+    scale: Operand = None,
+    shift: Operand = None,
+    eps: float = 1e-5,
+    *,
+    running_mean: Operand = None,
+    running_var: Operand = None,
+    training: bool = True,
+    momentum: float = 0.1,
+) -> Tensor:
+    """Each channel of `x` standardised over the whole global batch, then multiplied by `scale` and moved by `shift`.
+
+    Args:
+        x: Of shape [batch, channels, ...]. The result has its dtype.
+        scale: One number for each channel, as have `shift` and the running statistics.
+        shift: Added last.
+        eps: Added to the variance.
+        running_mean: When training, a Tensor that is moved, in place, towards the batch's mean.
+        running_var: Likewise for the batch's unbiased variance.
+        training: Use the batch's statistics. If False, use the running ones and leave them as they are.
+        momentum: The share of the batch in the new running statistics.
+    """
+    x, dtype = widened(x)
+    if x.ndim < 2:
+        raise ShapeError(f"batch_norm needs a tensor of shape [batch, channels, ...], not {x.shape}")
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ArgumentError("batch_norm takes running_mean and running_var together, and needs them unless training")
+    axes = (0, *range(2, x.ndim))
+    count = reductions.count(x, axes)
+
+    def per_channel(operand: Operand) -> Any:
+        if operand is None:
+            return None
+        operand = as_tensor(operand)
+        if operand.shape != x.shape[1:2]:
+            raise ShapeError(f"batch_norm needs one number for each channel of {x.shape}, not shape {operand.shape}")
+        return reshaped(operand.astype(x.dtype), (1, x.shape[1], *(1,) * (x.ndim - 2)))
+
+    def update(batch_mean: Tensor, batch_variance: Tensor) -> None:
+        pairs = (running_mean, batch_mean), (running_var, batch_variance * (count / (count - 1)))
+        moved = [widened(old)[0] * (1 - momentum) + reshaped(new, x.shape[1:2]) * momentum for old, new in pairs]
+        assign_all([running_mean, running_var], moved, "running statistics")
+
+    scale, shift, mean, variance = map(per_channel, (scale, shift, running_mean, running_var))
+    if not training:
+        result = (x - mean) * rsqrt(variance + eps)
+    elif mean is not None and count < 2:
+        raise ShapeError(f"a running variance needs 2 values for each channel, which {x.shape} lacks; use eval mode")
+    else:
+        result = standardized(x, axes, eps, None if mean is None else update)
+    return _affine(result, scale, shift, dtype).astype(dtype)
+
+
+@operator
+def norm(x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """A norm of vectors along one axis, or of matrices along two; by default the Euclidean norm of all elements.
+
+    Vectors take any number as `ord`. Matrices take `"fro"`, 1, -1, inf and -inf. At zero, the gradient is 0.
+    """
+    x, dtype = widened(x)
+    axes = as_axes(axis, x.ndim)
+    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
+        raise ShapeError(f"this norm runs along one axis or two, not {len(axes)}; pass axis=, or flatten {x.shape}")
+    if ord is None or (len(axes), ord) in ((1, 2), (2, "fro")):
+        result = reductions.root((x * x).sum(axes, keepdims=True))
+    elif len(axes) == 1 and not isinstance(ord, str):
+        result = _vector_norm(absolute(x), ord, axes[0])
+    elif len(axes) == 2 and not isinstance(ord, str) and abs(ord) in (1, math.inf):
+        summed, other = axes if abs(ord) == 1 else axes[::-1]
+        result = _vector_norm(absolute(x).sum(summed, keepdims=True), math.copysign(math.inf, ord), other)
+    else:
+        raise ArgumentError(f"vectors take a number as ord, and matrices 'fro', 1, -1, inf or -inf, but not {ord!r}")
+    return (result if keepdims else result.squeeze(axes)).astype(dtype)
+
+
+def _vector_norm(sizes: Tensor, ord: float, axis: int) -> Tensor:
+    if ord == -math.inf:
+        return sizes.min(axis, keepdims=True)
+    if ord == math.inf and sizes.shape[axis]:
+        return sizes.max(axis, keepdims=True)
+    if ord in (0, 1, math.inf):
+        return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(axis, keepdims=True)
+    total = (sizes**ord).sum(axis, keepdims=True)
+    return where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))

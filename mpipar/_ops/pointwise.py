@@ -1,0 +1,242 @@
+"""Element-wise operators, with NumPy's names and broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.dtypes import FLOATS, SUPPORTED
+from mpipar._base.errors import DTypeError
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Primitive
+from mpipar._ops.operator import Operator, operator
+from mpipar._partition.calls import apply
+from mpipar._partition.layouts import settled
+from mpipar._primitives import elementwise as e
+from mpipar._tensor.operands import (
+    Operand,
+    all_widened,
+    as_integer,
+    as_tensor,
+    as_value,
+    converted,
+    for_arithmetic,
+    for_comparison,
+    is_scalar,
+    promoted,
+    widened,
+)
+from mpipar._tensor.tensor import Tensor, read, wrap
+
+_NUMBERS = SUPPORTED - {dtypes.bool_}
+_BITS = SUPPORTED - FLOATS
+_COMPARISONS = e.equal, e.less, e.less_equal
+_LARGEST_PENDING_FACTOR = 2**24
+"""Loss scales stay within this, so a training step reduces no sum early."""
+DTypes = frozenset[np.dtype]
+
+
+def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
+    """If only floats are `allowed`, other operands become float32."""
+    if primitive in _COMPARISONS:
+        return wrap(_compare(primitive, *for_comparison(*operands)))
+    values, dtype = for_arithmetic(*operands, floating=allowed is FLOATS)
+    if dtype not in allowed:
+        raise DTypeError(f"{primitive.name} does not take {dtype}; convert the operands with .astype")
+    if primitive in (e.multiply, e.divide) and any(_may_overflow(primitive, x) for x in values):
+        values = [x if x.is_constant else settled(x, f"operand of {primitive.name}") for x in values]
+    return wrap(converted(apply(primitive, values), dtype))
+
+
+def _may_overflow(primitive: Primitive, factor: Value) -> bool:
+    """Whether `factor` is a constant that could make the addends of a pending sum overflow where their sum does not."""
+    if not factor.is_constant or factor.data is None or factor.dtype not in FLOATS:
+        return False
+    size, limit = abs(float(factor.data)), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
+    return not (size * limit >= 1 if primitive is e.divide else size <= limit)
+
+
+def _compare(primitive: Primitive, x: Value, y: Value) -> Value:
+    if x.dtype == y.dtype:
+        return primitive(x, y)
+    signed = x if x.dtype.kind == "i" else y  # and the other is uint64
+    as_unsigned = primitive(converted(x, dtypes.uint64), converted(y, dtypes.uint64))
+    return e.where(e.less(signed, 0), signed is x and primitive is not e.equal, as_unsigned)
+
+
+def _declare(function: Callable[..., Tensor], name: str, doc: str) -> Operator[..., Tensor]:
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return operator(function)
+
+
+def _unary(primitive: Primitive, doc: str, allowed: DTypes = FLOATS, name: str = "") -> Operator[..., Tensor]:
+    return _declare(lambda x: _apply(primitive, allowed, x), name or primitive.name, doc)
+
+
+def _binary(primitive: Primitive, doc: str, allowed: DTypes = SUPPORTED) -> Operator[..., Tensor]:
+    def function(x: Operand, y: Operand) -> Tensor:
+        if isinstance(x, Tensor) and isinstance(y, Tensor):  # the common case, in which nothing is converted
+            values = read(x), read(y)
+            if values[0].type.dtype is values[1].type.dtype and values[0].type.dtype in allowed:
+                return wrap(apply(primitive, values))
+        return _apply(primitive, allowed, x, y)
+
+    return _declare(function, primitive.name, doc)
+
+
+add = _binary(e.add, "`x + y`.")
+subtract = _binary(e.subtract, "`x - y`.", _NUMBERS)
+multiply = _binary(e.multiply, "`x * y`.")
+divide = _binary(e.divide, "`x / y`, as floats.", FLOATS)
+floor_divide = _binary(e.floor_divide, "`x // y`.", _NUMBERS)
+remainder = _binary(e.remainder, "`x % y`, with the sign of `y`.", _NUMBERS)
+maximum = _binary(e.maximum, "The larger of `x` and `y`; NaN if either is. A tie shares the gradient.")
+minimum = _binary(e.minimum, "The smaller of `x` and `y`; NaN if either is. A tie shares the gradient.")
+equal = _binary(e.equal, "`x == y`.")
+less = _binary(e.less, "`x < y`.")
+less_equal = _binary(e.less_equal, "`x <= y`.")
+bitwise_and = _binary(e.bitwise_and, "`x & y`.", _BITS)
+bitwise_or = _binary(e.bitwise_or, "`x | y`.", _BITS)
+bitwise_xor = _binary(e.bitwise_xor, "`x ^ y`.", _BITS)
+
+negative = _unary(e.negative, "`-x`.", _NUMBERS)
+sign = _unary(e.sign, "-1, 0 or 1.", _NUMBERS)
+exp = _unary(e.exp, "e to the power of `x`.")
+expm1 = _unary(e.expm1, "`exp(x) - 1`, exact for small `x`.")
+log = _unary(e.log, "The natural logarithm.")
+log1p = _unary(e.log1p, "`log(1 + x)`, exact for small `x`.")
+sqrt = _unary(e.sqrt, "The square root.")
+tanh = _unary(e.tanh, "The hyperbolic tangent.")
+sigmoid = _unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
+sin = _unary(e.sin, "The sine.")
+cos = _unary(e.cos, "The cosine.")
+erf = _unary(e.erf, "The error function.")
+log2 = _unary(e.log2, "The logarithm to base 2.")
+log10 = _unary(e.log10, "The logarithm to base 10.")
+
+
+# These vectorise, and pow does not.
+_SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
+    -1: lambda x: e.divide(1, x),
+    0.5: e.sqrt,
+    1: lambda x: x,
+    2: lambda x: e.multiply(x, x),
+    3: lambda x: e.multiply(x, e.multiply(x, x)),
+}
+
+
+@operator
+def astype(x: Operand, dtype: Any) -> Tensor:
+    """`x` converted to `dtype`."""
+    return wrap(as_value(x, dtypes.as_dtype(dtype)))
+
+
+@operator
+def power(x: Operand, y: Operand) -> Tensor:
+    """`x ** y`."""
+    wide, dtype = all_widened(x, y, floating=False)
+    base, exponent = map(read, wide)
+    if dtype not in FLOATS and (dtype == dtypes.bool_ or (is_scalar(y) and y < 0)):
+        raise DTypeError(f"{dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
+    if dtype in FLOATS and is_scalar(y) and float(y) in _SIMPLE_POWERS:
+        return wrap(converted(_SIMPLE_POWERS[float(y)](base), dtype))
+    return wrap(converted(e.power(base, exponent), dtype))
+
+
+@operator
+def square(x: Operand) -> Tensor:
+    """`x * x`."""
+    x = as_tensor(x)
+    return x * x
+
+
+@operator
+def rsqrt(x: Operand) -> Tensor:
+    """`1 / sqrt(x)`."""
+    x, dtype = widened(x)
+    return (1 / sqrt(x)).astype(dtype)
+
+
+@operator
+def tan(x: Operand) -> Tensor:
+    """The tangent."""
+    x, dtype = widened(x)
+    return (sin(x) / cos(x)).astype(dtype)
+
+
+@operator
+def absolute(x: Operand) -> Tensor:
+    """`abs(x)`."""
+    value = as_value(x)
+    if value.dtype.kind == "i":
+        return wrap(e.maximum(value, e.negative(value)))
+    return wrap(e.absolute(value) if value.dtype in FLOATS else value)
+
+
+@operator
+def floor(x: Operand) -> Tensor:
+    """The largest whole number that is not above `x`."""
+    value = as_value(x)
+    return wrap(e.floor(value) if value.dtype in FLOATS else value)
+
+
+@operator
+def ceil(x: Operand) -> Tensor:
+    """The smallest whole number that is not below `x`."""
+    x = as_tensor(x)
+    return -floor(-x) if x.dtype in FLOATS else x
+
+
+@operator
+def round(x: Operand, decimals: int = 0) -> Tensor:
+    """`x` rounded to `decimals` places, which may be negative. Halves go to the even neighbour."""
+    x, decimals = as_tensor(x), as_integer(decimals, "decimals")
+    if x.dtype not in FLOATS and decimals >= 0:
+        return x
+    wide, scale = (
+        x.astype(dtypes.computing(x.dtype) if x.dtype in FLOATS else dtypes.float64),
+        float(f"1e{abs(decimals)}"),
+    )
+    whole = wrap(e.rint(as_value(wide * scale if decimals >= 0 else wide / scale)))
+    return (whole / scale if decimals >= 0 else whole * scale).astype(x.dtype)
+
+
+@operator
+def not_equal(x: Operand, y: Operand) -> Tensor:
+    """`x != y`."""
+    return invert(equal(x, y))
+
+
+@operator
+def greater(x: Operand, y: Operand) -> Tensor:
+    """`x > y`."""
+    return less(y, x)
+
+
+@operator
+def greater_equal(x: Operand, y: Operand) -> Tensor:
+    """`x >= y`."""
+    return less_equal(y, x)
+
+
+@operator
+def invert(x: Operand) -> Tensor:
+    """`~x`."""
+    x = as_tensor(x)
+    return bitwise_xor(x, 0 if x.dtype in FLOATS else ~np.zeros((), x.dtype))
+
+
+@operator
+def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
+    """`x` where `condition` holds, else `y`."""
+    return wrap(apply(e.where, [converted(as_value(condition), dtypes.bool_), *promoted(x, y)]))
+
+
+@operator
+def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
+    """`x` held within the bounds, either of which may be None. At a bound, the gradient goes to `x`."""
+    x = as_tensor(x)
+    if min is not None:
+        x = where((x >= min) | (x != x), x, min)
+    return x if max is None else where((x <= max) | (x != x), x, max)

@@ -1,0 +1,38 @@
+"""Matrix products."""
+
+from mpipar._base.errors import ShapeError
+from mpipar._ir.graph import Value
+from mpipar._ops.operator import operator
+from mpipar._primitives.contraction import dot
+from mpipar._primitives.movement import reshape
+from mpipar._tensor.operands import Operand, converted, for_arithmetic
+from mpipar._tensor.tensor import Tensor, wrap
+
+_ROWS, _INNER, _COLUMNS = 100, 101, 102
+
+
+@operator
+def matmul(x: Operand, y: Operand) -> Tensor:
+    """`x @ y`, with NumPy's rules for vectors and batches. A cut contraction leaves a pending sum."""
+    (a, b), dtype = for_arithmetic(x, y)
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2 if b.type.ndim > 1 else 0]:
+        raise ShapeError(
+            f"cannot multiply {a.type} by {b.type}: the columns of the first must be the rows of the second"
+        )
+    sizes = [dict(enumerate(value.shape[:-2][::-1])) for value in (a, b)]  # batch dims are labelled from the right
+    batch: dict[int, int] = {}
+    for label in reversed(range(max(map(len, sizes)))):
+        found = {side.get(label, 1) for side in sizes} - {1}
+        if len(found) > 1:
+            raise ShapeError(f"cannot multiply {a.type} by {b.type}: their batch dims must be equal or 1")
+        batch[label] = found.pop() if found else 1
+
+    def labelled(value: Value, side: dict[int, int], matrix: tuple[int, ...]) -> tuple[Value, tuple[int, ...]]:
+        """Without the batch dims along which it is broadcast."""
+        labels = tuple(label for label in batch if side.get(label) == batch[label])
+        shape = (*(batch[label] for label in labels), *value.shape[-len(matrix) :])
+        return value if shape == value.shape else reshape(value, shape=shape), labels + matrix
+
+    rows, columns = (_ROWS,) * (a.type.ndim > 1), (_COLUMNS,) * (b.type.ndim > 1)
+    (a, left), (b, right) = labelled(a, sizes[0], (*rows, _INNER)), labelled(b, sizes[1], (_INNER, *columns))
+    return wrap(converted(dot(a, b, left=left, right=right, out=(*batch, *rows, *columns)), dtype))

@@ -1,0 +1,234 @@
+"""`x[key]` and `x.at[key]`, with NumPy's rules. A key is a slice of every dim, then one lookup for all its arrays."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.errors import DTypeError, IndexingError, ShapeError, TraceError
+from mpipar._base.location import user_line
+from mpipar._ir.context import now
+from mpipar._ops.assembly import positions
+from mpipar._ops.indexing import checked, picked_along
+from mpipar._ops.operator import operator
+from mpipar._ops.pointwise import where
+from mpipar._ops.shapes import flatten, moveaxis, ravel, reshaped
+from mpipar._partition.decompositions import slice_or_look_up
+from mpipar._primitives import movement
+from mpipar._primitives.indexing import gather, scatter
+from mpipar._sharding.layout import Shape
+from mpipar._tensor.host import as_array
+from mpipar._tensor.operands import Operand, as_shape, as_tensor, as_value, is_scalar
+from mpipar._tensor.registry import METHODS
+from mpipar._tensor.tensor import Tensor, read, wrap
+
+
+def _entry(entry: Any) -> Any:
+    """None, an ellipsis, a slice, an int, or an array or Tensor of integers or bools."""
+    if entry is None or entry is ... or isinstance(entry, slice):
+        return entry
+    if isinstance(entry, Integral) and not isinstance(entry, bool):
+        return int(entry)
+    try:
+        array = entry if isinstance(entry, Tensor) else as_array(entry)
+    except DTypeError:
+        array = None
+    if array is not None and not array.size and isinstance(entry, list | tuple):
+        array = array.astype(dtypes.int64)
+    if array is None or array.dtype.kind not in "biu":
+        found = type(entry).__name__ if array is None else array.dtype
+        raise IndexingError(
+            f"an index is an integer, a slice, None, '...', or integers or bools in an array, not {found}"
+        )
+    return array
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor | np.ndarray) and entry.dtype == dtypes.bool_
+
+
+def _dims_taken(entry: Any) -> int:
+    return 0 if entry is None or entry is ... else entry.ndim if _is_mask(entry) else 1
+
+
+def _true_places(mask: Tensor | np.ndarray, shape: Shape) -> tuple[np.ndarray, ...]:
+    if mask.shape != shape:
+        raise IndexingError(f"a mask of shape {mask.shape} does not fit the dims {shape} that it selects from")
+    if isinstance(mask, Tensor):
+        if now.engine.records:
+            raise TraceError(
+                f"the shape that the mask at {user_line()} selects depends on data, which jit and dry_run do not have; "
+                "use mp.where(mask, x, 0), which keeps the shape"
+            )
+        mask = Tensor.numpy(mask)
+    return np.nonzero(np.atleast_1d(mask))
+
+
+def _range(entry: int | slice, size: int) -> range:
+    try:
+        taken = range(size)[entry]
+    except IndexError:
+        raise IndexingError(f"index {entry} is out of range for a dim of size {size} (at {user_line()})") from None
+    except TraceError:
+        raise
+    except (TypeError, ValueError):
+        raise IndexingError(f"a slice needs whole numbers or None, and a step other than 0, not {entry}") from None
+    return range(taken, taken + 1) if isinstance(taken, int) else taken or range(0)
+
+
+class _Selection:
+    """What a key selects from a tensor, as a linear map (`of`) and its transpose (`spread`)."""
+
+    def __init__(self, x: Tensor, key: Any) -> None:
+        self._value = read(x)
+        self._ranges: list[range] = []
+        self._sizes: list[int] = []
+        """The shape after slicing, without the dims of integers and with those of Nones."""
+        self._arrays: dict[int, Tensor] = {}
+        """For dims of that shape, the indices into them."""
+        self._axis = 0
+        """Where the dims of the arrays go in the result."""
+        self._read(key)
+        self._index = self._merged_index()
+        rest = [size for dim, size in enumerate(self._sizes) if dim not in self._arrays]
+        self._before, self._after = tuple(rest[: self._axis]), tuple(rest[self._axis :])
+        self._looked_up = tuple(self._sizes[dim] for dim in self._arrays)
+        self._places = range(self._axis, self._axis + len(self._arrays))
+        self.shape = as_shape(self._before + (() if self._index is None else self._index.shape) + self._after)
+
+    def _read(self, key: Any) -> None:
+        entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else [key])]
+        shape, ellipses = self._value.shape, sum(entry is ... for entry in entries)
+        spare = len(shape) - sum(map(_dims_taken, entries))
+        if spare < 0 or ellipses > 1:
+            raise IndexingError(f"too many indices for shape {shape}: use one for each dim, and '...' at most once")
+        scalars_and_arrays = [at for at, entry in enumerate(entries) if isinstance(entry, int | Tensor | np.ndarray)]
+        together = not scalars_and_arrays or scalars_and_arrays[-1] - scalars_and_arrays[0] < len(scalars_and_arrays)
+        has_arrays = any(isinstance(entry, Tensor | np.ndarray) for entry in entries)
+        for entry in entries if ellipses else [*entries, ...]:
+            dim = len(self._ranges)
+            if entry is None:
+                self._sizes.append(1)
+            elif entry is ...:
+                self._ranges += map(range, shape[dim : dim + spare])
+                self._sizes += shape[dim : dim + spare]
+            elif isinstance(entry, int | slice):
+                self._ranges.append(_range(entry, shape[dim]))
+                self._sizes += [len(self._ranges[-1])] * isinstance(entry, slice)
+            else:
+                sizes = shape[dim : dim + _dims_taken(entry)]
+                self._ranges += map(range, sizes)
+                for index, size in zip(_true_places(entry, sizes) if _is_mask(entry) else [entry], sizes or (1,)):
+                    self._arrays[len(self._sizes)] = checked(index, size)
+                    self._sizes.append(size)
+        if has_arrays and together:
+            self._axis = min(self._arrays)
+
+    def _merged_index(self) -> Tensor | None:
+        """One index into the dims of all the arrays, merged."""
+        shapes = [index.shape for index in self._arrays.values()]
+        try:
+            np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise IndexingError(f"index arrays must broadcast together, but have the shapes {shapes}") from None
+        merged = None
+        for dim, index in self._arrays.items():
+            merged = index if merged is None else merged * self._sizes[dim] + index
+        return merged
+
+    def of(self, x: Tensor) -> Tensor:
+        """The selected elements."""
+        x = reshaped(wrap(slice_or_look_up(read(x), tuple(self._ranges))), tuple(self._sizes))
+        if self._index is None:
+            return x
+        table = flatten(moveaxis(x, list(self._arrays), self._places), self._places[0], self._places[-1])
+        return picked_along(table, self._index, self._axis)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """A tensor of zeros, to whose selected elements `values` are added."""
+        hint = self._value
+        values = wrap(movement.broadcast(read(values), shape=self.shape))
+        if self._index is not None:
+            count, lead, trail = self._index.size, self._before, self._after
+            table = scatter(
+                read(reshaped(values, (*lead, count, *trail))),
+                read(reshaped(self._index, (1,) * len(lead) + (count,) + (1,) * len(trail))),
+                axis=self._axis,
+                shape=(*lead, math.prod(self._looked_up), *trail),
+                kind="sum",
+                hint=hint if list(self._arrays) == [self._axis] and tuple(self._sizes) == self._value.shape else None,
+            )
+            values = moveaxis(reshaped(wrap(table), lead + self._looked_up + trail), self._places, list(self._arrays))
+        values = reshaped(values, tuple(map(len, self._ranges)))
+        if self._ranges == list(map(range, self._value.shape)):
+            return values
+        return wrap(movement.embed(read(values), ranges=tuple(self._ranges), shape=self._value.shape, hint=hint))
+
+    def is_last(self) -> Tensor:
+        """For each selected element, whether the key does not select it again later."""
+        if self._index is None:
+            return as_tensor(True)
+        index = ravel(self._index)
+        turn = positions(index, 0)
+        latest = scatter(read(turn), read(index), axis=0, shape=(math.prod(self._looked_up),), kind="max")
+        is_last = wrap(gather(latest, read(index), axis=0)) == turn
+        return reshaped(is_last, self._index.shape + (1,) * len(self._after))
+
+
+@operator
+def getitem(x: Operand, key: Any) -> Tensor:
+    """`x[key]`, for any key that NumPy takes. A mask that is a Tensor is gathered, and cannot be used under `jit`."""
+    x = as_tensor(x)
+    return _Selection(x, key).of(x)
+
+
+class At:
+    """`x.at[key]`: makes copies of `x` in which `x[key]` has changed. They keep the dtype and the cuts of `x`."""
+
+    def __init__(self, x: Tensor, key: Any = ...) -> None:
+        self._x, self._key = x, key
+
+    def __getitem__(self, key: Any) -> "At":
+        return At(self._x, key)
+
+    def set(self, value: Operand) -> Tensor:
+        """With `value` in the selected places. Where the key repeats a place, the last wins."""
+        x = as_tensor(self._x)
+        if (mask := self._plain_mask(value)) is not None:
+            return where(mask, wrap(as_value(value, x.dtype)), x)
+        selection = _Selection(x, self._key)
+        values, is_last = _fitted(value, x.dtype, selection.shape), selection.is_last()
+        placed = selection.spread(where(is_last, values, values.dtype.type(0)))
+        return where(selection.spread(is_last.astype(dtypes.int8)), placed.astype(x.dtype), x)
+
+    def add(self, value: Operand) -> Tensor:
+        """With `value` added to the selected places, as many times as the key names each."""
+        x = as_tensor(self._x)
+        wide = dtypes.computing(x.dtype)
+        if (mask := self._plain_mask(value)) is not None:
+            return where(mask, (x + wrap(as_value(value, wide))).astype(x.dtype), x)
+        selection = _Selection(x, self._key)
+        return (x + selection.spread(_fitted(value, wide, selection.shape))).astype(x.dtype)
+
+    def _plain_mask(self, value: Operand) -> Tensor | None:
+        """The key, ready to broadcast, if it is one mask and `value` one number. That needs no data and no gather."""
+        x, key = self._x, self._key
+        is_number = is_scalar(value) or (isinstance(value, Tensor) and not value.ndim)
+        if not is_number or not _is_mask(key):
+            return None
+        mask, shape = as_tensor(key), as_tensor(x).shape
+        return reshaped(mask, mask.shape + (1,) * (x.ndim - mask.ndim)) if mask.shape == shape[: mask.ndim] else None
+
+
+def _fitted(value: Operand, dtype: np.dtype, shape: Shape) -> Tensor:
+    """`value` as a tensor of `dtype` that broadcasts to `shape`, widened to a dtype in which it can be summed."""
+    given = wrap(as_value(value, dtype)).astype(dtypes.int32 if dtype == dtypes.bool_ else dtypes.computing(dtype))
+    surplus = max(given.ndim - len(shape), 0)
+    if any(size not in (1, wanted) for size, wanted in zip(given.shape[::-1], shape[::-1] + (1,) * surplus)):
+        raise ShapeError(f"cannot write values of shape {given.shape} to a selection of shape {shape}")
+    return reshaped(given, given.shape[surplus:])
+
+
+METHODS["at"] = At

@@ -1,0 +1,183 @@
+"""The one path by which every primitive is called, eagerly and while tracing: partition, reshard, then emit."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from mpipar._base import dtypes
+from mpipar._base.location import user_line
+from mpipar._ir.context import Engine, Origin, now
+from mpipar._ir.graph import Node, Purpose, Role, Value, constant
+from mpipar._ir.primitive import Op, Params, Primitive
+from mpipar._ir.structural import rename, reshard
+from mpipar._partition.propagate import choose_layouts
+from mpipar._partition.requests import macro
+from mpipar._primitives.elementwise import cast
+from mpipar._sharding.grid import Grid, contains
+from mpipar._sharding.layout import Layout, TensorType
+from mpipar._sharding.route import route
+
+
+class Partitioning(Engine):
+    """Base class of the engines, which differ only in what `run` does with a partitioned call."""
+
+    def apply(self, primitive: Primitive, operands: Sequence[Any], params: Params, hint: Any) -> Any:
+        """A number among the operands takes the dtype of the last Value."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        if len(values) < len(operands):
+            values = [x if isinstance(x, Value) else constant(x, values[-1].dtype) for x in operands]
+        return apply(primitive, values, params, hint)
+
+
+class _Decision(NamedTuple):
+    """What the partitioner makes of a call on operands of certain types."""
+
+    op: Op
+    reshards_operands: bool
+    needs_float32: bool
+    """A rank's part of a float16 sum can overflow where the whole does not."""
+    needs_settling: bool
+    """Only sums may stay pending; a maximum is combined at once."""
+
+
+def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), hint: Any = None) -> Any:
+    """Partition one call, reshard the operands that need it, and run or record the call."""
+    if now.transcript is not None:
+        arguments = {"operands": list(operands), "params": params, "hint": hint}
+        return now.transcript.record(partial(apply, primitive), primitive.name, arguments)
+    known = []
+    for x in operands:
+        if x.type.layout.pending and was_reduced(x):
+            return apply(primitive, [reduced_if_known(y) for y in operands], params, hint)
+        known.append((x.type, x.role is Role.PARAMETER))
+    if isinstance(hint, Value):
+        hint = hint.type.layout
+    op, reshards, needs_float32, needs_settling = _decide(primitive, params, tuple(known), hint, now.stage, now.defers)
+    if reshards:
+        meets_data = any(x.role > Role.PARAMETER for x in operands)
+        operands = [
+            x if x.type is t else move(x, t.layout, f"operand {index} of {primitive.name}", meets_data and t.ndim > 1)
+            for index, (x, t) in enumerate(zip(operands, op.operands))
+        ]
+    if needs_float32:
+        wide = [cast(x, dtype=dtypes.float32) if x.dtype == dtypes.float16 else x for x in operands]
+        return cast(apply(primitive, wide, params, hint), dtype=dtypes.float16)
+    results = emit(op, tuple(operands))
+    if reshards and results[0].tracked and not now.engine.records:
+        for x in operands:
+            if x.transient:
+                x.data = None  # only the tape holds it, and the backward pass gathers it again
+    if needs_settling:
+        return move(results[0], op.type.layout.settled, f"a {op.type.layout.reduction} along a cut dim")
+    return results if primitive.has_several_results else results[0]
+
+
+@lru_cache(maxsize=8192)
+def _decide(
+    primitive: Primitive,
+    params: Params,
+    operands: tuple[tuple[TensorType, bool], ...],
+    hint: Layout | None,
+    stage: Grid | None,
+    defers: bool,
+) -> _Decision:
+    assert primitive.rule is not None, "this primitive is emitted, not applied"
+    types = tuple(t for t, _ in operands)
+    rule = primitive.rule(*types, **dict(params))
+    chosen = choose_layouts(rule, types, [is_parameter for _, is_parameter in operands], hint, stage, defers)
+    wanted = tuple(t if _serves(t.layout, layout) else t.laid_out(layout) for t, layout in zip(types, chosen.operands))
+    op = Op(primitive, params, wanted, *chosen.results)
+    layout, inherited = op.type.layout, {axis for t in wanted for axis in t.layout.pending}
+    starts_sum = layout.reduction == "sum" and not inherited.issuperset(layout.real_pending)
+    return _Decision(op, wanted != types, starts_sum and op.type.dtype == dtypes.float16, layout.reduction != "sum")
+
+
+def _serves(held: Layout, wanted: Layout) -> bool:
+    return held.is_replicated and wanted.is_replicated and contains(held.grid, wanted.grid)
+
+
+def emit(op: Op, operands: tuple[Value, ...], why: str = "") -> tuple[Value, ...]:
+    """Run or record a call whose operands have the types that it needs."""
+    engine, tracked, role = now.engine, False, Role.CONSTANT
+    for x in operands:
+        if x.tracked:
+            tracked = True
+        if x.role > role:
+            role = x.role
+    results = tuple(map(Value, op.types))
+    if Role.CONSTANT < role < Role.DATA:
+        for result in results:
+            result.role = role
+    is_taped = tracked and op.differentiable and now.taping
+    if is_taped or engine.records or now.recomputing is not None:
+        node = new_node(op, operands, results, why)
+        node.is_taped = is_taped
+        for result in results if is_taped else ():
+            result.tracked = result.type.dtype in dtypes.FLOATS
+    engine.run(op, operands, results, why)
+    return results
+
+
+def new_node(op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str = "") -> Node:
+    """Make `results` those of a node, which comes from the present line and settings."""
+    node = Node(
+        op, operands, Origin(now.where or user_line(), why, now.scope, now.salt, now.operator), results[0].serial
+    )
+    for index, result in enumerate(results):
+        result.node, result.index = node, index
+    if now.engine.records:
+        node.results = results
+    return node
+
+
+@macro
+def move(
+    value: Value, layout: Layout, why: str, for_use: bool = False, remembers: bool = True, is_gradient: bool = False
+) -> Value:
+    """`value` under another layout.
+
+    Args:
+        value: Any value.
+        layout: On any grid.
+        why: The reason, for plans and logs.
+        for_use: It is gathered for one call. A parameter is then not kept: the backward pass gathers it again.
+        remembers: Later users of a pending sum get the result of this reduction.
+        is_gradient: The scheduler bounds how many such bytes are in flight.
+    """
+    source = value.type.layout
+    for position, op in enumerate(_reshards(value.type, layout)):
+        (moved,) = emit(op, (value,), why)
+        if remembers and op.type.layout is value.type.layout.settled and not was_reduced(value):
+            _first_name(value).settled = True if moved.data is None else moved.data
+        is_gather = op.communicates and not source.pending and op.type.layout.grid is source.grid
+        if for_use and is_gather and moved.role is Role.PARAMETER:
+            moved.transient = True
+            if moved.node is None:
+                new_node(op, (value,), (moved,), why)
+        if moved.node is not None:
+            moved.node.bucket = None if now.bucket is None else (now.bucket, position)
+            moved.node.purpose = Purpose.GRADIENT if is_gradient else None
+        value = moved
+    return value
+
+
+@lru_cache(maxsize=4096)
+def _reshards(source: TensorType, layout: Layout) -> tuple[Op, ...]:
+    return tuple(Op(reshard, (("leg", leg),), (leg.source,), leg.target) for leg in route(source, layout))
+
+
+def was_reduced(value: Value) -> bool:
+    """Whether a pending sum has been reduced for some user already."""
+    return _first_name(value).settled is not None
+
+
+@macro
+def reduced_if_known(value: Value) -> Value:
+    """`value`, settled if that has been paid for already."""
+    return move(value, value.type.layout.settled, "") if was_reduced(value) else value
+
+
+def _first_name(value: Value) -> Value:
+    while value.node is not None and value.node.op.primitive is rename:
+        value = value.node.inputs[0]
+    return value

@@ -1,0 +1,103 @@
+"""Requests for layouts that are stated in terms of other layouts, and so follow them when those change."""
+
+from functools import reduce
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import Value, next_serial
+from mpipar._partition.calls import move
+from mpipar._partition.requests import macro
+from mpipar._partition.zero import split_over
+from mpipar._primitives.elementwise import add, cast
+from mpipar._primitives.movement import broadcast, iota
+from mpipar._sharding.grid import Grid, contains
+from mpipar._sharding.layout import Layout, Shape, make_layout, replicated, translate
+
+LayoutSource = Layout | Value
+"""A layout, or a value whose cuts are meant."""
+
+
+@macro
+def settled(value: Value, why: str) -> Value:
+    """`value` with no pending sum."""
+    return move(value, value.type.layout.settled, why)
+
+
+@macro
+def laid_out_like(value: Value, model: Value, why: str, keeps_pending: bool = False) -> Value:
+    """`value` with the cuts of `model`."""
+    return move(value, model.type.layout if keeps_pending else model.type.layout.settled, why)
+
+
+@macro
+def laid_out_as_gradient(value: Value, leaf: Value, axis: str | None, why: str, is_gradient: bool = False) -> Value:
+    """`value` with the cuts of `leaf`, and also cut over the mesh `axis` over which its optimizer splits updates."""
+    return move(value, split_over(leaf.type, axis), why, is_gradient=is_gradient)
+
+
+@macro
+def gathered_along(value: Value, axes: tuple[int, ...]) -> Value:
+    """`value` with these dims whole."""
+    layout = value.type.layout
+    dims = tuple(() if dim in axes else cuts for dim, cuts in enumerate(layout.dims))
+    if dims == layout.dims:
+        return value
+    return move(value, make_layout(layout.grid, dims, layout.pending), "a dim that must be whole")
+
+
+@macro
+def sent_to_stage(value: Value, stage: Grid) -> Value:
+    """`value` on the ranks of a pipeline stage, with the cuts that these can express."""
+    if contains(stage, value.type.layout.grid):
+        return value
+    return move(value, translate(value.type.layout, stage), "input of a pipeline stage")
+
+
+@macro
+def on_all_ranks(scalar: Value, why: str) -> Value:
+    """A scalar that every rank of the world holds."""
+    grid, world = scalar.type.layout.grid, now.engine.grid
+    return move(scalar, replicated(grid if grid.size == world.size else world, 0), why)
+
+
+@macro
+def total_on_all_ranks(scalars: list[Value], why: str) -> Value:
+    """The sum of scalars from any ranks. Those that are pending over the same axes are reduced together."""
+    groups: dict[Layout, list[Value]] = {}
+    for scalar in scalars:
+        groups.setdefault(scalar.type.layout, []).append(scalar)
+    sums = [reduce(add, members) for members in groups.values()]
+    with setting(bucket=next_serial()):
+        moved = [move(total, replicated(now.engine.grid, 0), why) for total in sums]
+    return reduce(lambda a, b: add(*(as_common_dtype(x, a, b) for x in (a, b))), moved)
+
+
+def as_common_dtype(value: Value, *others: Value) -> Value:
+    """`value` in the dtype to which `others` promote."""
+    dtype = dtypes.promote(x.dtype for x in others)
+    return value if value.dtype == dtype else cast(value, dtype=dtype)
+
+
+@macro
+def broadcast_as(value: Value, shape: Shape, like: LayoutSource) -> Value:
+    """`value`, repeated to fill a new tensor."""
+    layout = _layout_of(like)
+    with setting(stage=None):
+        value = broadcast(value, shape=shape, hint=layout.settled)
+    return move(value, layout, "a new tensor")
+
+
+@macro
+def indices(shape: Shape, like: LayoutSource, axis: int, dtype: np.dtype | None = None) -> Value:
+    """0, 1, ... along `axis`, shaped and cut to broadcast against a tensor of this shape and these cuts."""
+    layout, line = _layout_of(like), tuple(size if dim == axis else 1 for dim, size in enumerate(shape))
+    cut = make_layout(layout.grid, tuple(axes if dim == axis else () for dim, axes in enumerate(layout.dims)))
+    narrowest = dtypes.int32 if shape[axis] < 2**31 else dtypes.int64
+    with setting(stage=None):
+        return iota(shape=line, axis=axis, dtype=narrowest if dtype is None else dtype, hint=cut)
+
+
+def _layout_of(source: LayoutSource) -> Layout:
+    return source.type.layout.settled if isinstance(source, Value) else source

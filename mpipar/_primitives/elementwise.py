@@ -1,0 +1,220 @@
+"""Primitives that work element by element, with NumPy's broadcasting. Operands arrive with equal dtypes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.errors import ShapeError
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Kind, Op, Primitive
+from mpipar._ir.structural import if_same_type
+from mpipar._sharding.layout import TensorType
+from mpipar._sharding.rule import Rule, broadcast_factors
+
+Linear = tuple[tuple[int, ...], ...]
+
+
+def pointwise_rule(name: str, types: tuple[TensorType, ...], dtype: np.dtype, linear: Linear = ()) -> Rule:
+    """Every dim of the broadcast result is a factor."""
+    try:
+        shape = np.broadcast_shapes(*(t.shape for t in types))
+    except ValueError:
+        shapes = " and ".join(str(t.shape) for t in types)
+        raise ShapeError(f"{name} cannot broadcast shapes {shapes}: trailing dims must be equal or 1") from None
+    return Rule(shape, dtype, tuple(broadcast_factors(t.shape, shape) for t in types), tuple(range(len(shape))), linear)
+
+
+def elementwise(
+    name: str,
+    function: Callable[..., Any],
+    floats: str | None,
+    *gradients: Callable[..., Value],
+    integers: str | None = None,
+    linear: Linear = (),
+    dtype: np.dtype | None = None,
+    **fields: Any,
+) -> Primitive:
+    """Declare an element-wise primitive. This is all that eager calls, gradients and fused loops need of it.
+
+    Args:
+        name: For plans and errors.
+        function: Its NumPy evaluation.
+        floats: One element for float operands, as a C expression in `{0}`, `{1}`, ...; None if it has none.
+        gradients: For each operand, `(cotangent, result, *operands)` in primitives.
+        integers: The expression for integers and bools.
+        linear: The groups of operands in which it is linear, through which a pending sum passes.
+        dtype: Of the result, if that is not the last operand's.
+        fields: Further fields of the Primitive.
+    """
+    return Primitive(
+        name,
+        lambda *types: pointwise_rule(name, types, dtype or types[-1].dtype, linear),
+        lambda block, *arrays: function(*arrays),
+        (lambda index, *values: gradients[index](*values)) if gradients else None,
+        Kind.ELEMENTWISE,
+        expression=lambda op: floats if op.operands[-1].dtype in dtypes.FLOATS else integers,
+        **fields,
+    )
+
+
+def _exact(name: str, function: Any, expression: str, *gradients: Callable[..., Value], **more: Any) -> Primitive:
+    """A primitive whose expression is the same for floats and integers."""
+    return elementwise(name, function, expression, *gradients, integers=expression, **more)
+
+
+def _libm(name: str, function: Any, *gradients: Callable[..., Value], c_name: str | None = None) -> Primitive:
+    """A function of the C library. It is not vectorised, so loops store its result and do not compute it again."""
+    return elementwise(name, function, f"LIBM({c_name or name}, {{0}})", *gradients, is_expensive_to_recompute=True)
+
+
+def _without_one(op: Op, x: Value, y: Value) -> Value | None:
+    """A product with the constant 1 is its other operand."""
+    for one, other, type in (x, y, op.operands[1]), (y, x, op.operands[0]):
+        if one.is_constant and one.data == 1 and type is op.type:
+            return other
+    return None
+
+
+def _same(g: Value, *_: Value) -> Value:
+    return g
+
+
+add = _exact("add", np.add, "{0} + {1}", _same, _same, linear=((0, 1),))
+subtract = _exact("subtract", np.subtract, "{0} - {1}", _same, lambda g, *_: negative(g), linear=((0, 1),))
+negative = _exact("negative", np.negative, "-{0}", lambda g, *_: negative(g), linear=((0,),))
+multiply = _exact(
+    "multiply",
+    np.multiply,
+    "{0} * {1}",
+    lambda g, out, x, y: multiply(g, y),
+    lambda g, out, x, y: multiply(g, x),
+    linear=((0,), (1,)),
+    simplify=_without_one,
+)
+divide = elementwise(
+    "divide",
+    np.divide,
+    "{0} / {1}",
+    lambda g, out, x, y: divide(g, y),
+    lambda g, out, x, y: multiply(g, negative(divide(out, y))),
+    linear=((0,),),
+)
+power = elementwise(
+    "power",
+    np.power,
+    "POW({0}, {1})",
+    lambda g, out, x, y: multiply(g, multiply(y, power(x, where(equal(y, 0), 1, subtract(y, 1))))),
+    lambda g, out, x, y: multiply(g, multiply(out, log(where(equal(x, 0), 1, x)))),
+    is_expensive_to_recompute=True,
+)
+floor_divide = elementwise("floor_divide", np.floor_divide, None)
+remainder = elementwise(
+    "remainder", np.remainder, None, _same, lambda g, _, x, y: multiply(g, negative(floor_divide(x, y)))
+)
+
+
+def _share(g: Value, out: Value, mine: Value, other: Value) -> Value:
+    """The gradient of a maximum or minimum goes to the operand that won, and is halved at a tie."""
+    return where(equal(mine, out), where(equal(other, out), multiply(g, 0.5), g), 0)
+
+
+def _other_share(g: Value, out: Value, x: Value, y: Value) -> Value:
+    return _share(g, out, y, x)
+
+
+maximum = _exact("maximum", np.maximum, "MAX({0}, {1})", _share, _other_share)
+minimum = _exact("minimum", np.minimum, "MIN({0}, {1})", _share, _other_share)
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # importing SciPy takes as long as starting mpipar
+
+    return erf(x)
+
+
+exp = elementwise("exp", np.exp, "EXP({0})", lambda g, out, x: multiply(g, out))
+expm1 = _libm("expm1", np.expm1, lambda g, out, x: multiply(g, add(out, 1)))
+log = elementwise("log", np.log, "LOG({0})", lambda g, out, x: divide(g, x))
+# A quotient of natural logarithms would miss the whole numbers at the powers of the base.
+log2 = _libm("log2", np.log2, lambda g, out, x: divide(g, multiply(x, math.log(2))))
+log10 = _libm("log10", np.log10, lambda g, out, x: divide(g, multiply(x, math.log(10))))
+log1p = _libm("log1p", np.log1p, lambda g, out, x: divide(g, add(x, 1)))
+sqrt = _libm("sqrt", np.sqrt, lambda g, out, x: multiply(g, divide(0.5, out)))
+tanh = elementwise("tanh", np.tanh, "TANH({0})", lambda g, out, x: multiply(g, subtract(1, multiply(out, out))))
+logistic = elementwise(
+    "logistic",
+    lambda x: 1 / (np.exp(-x) + x.dtype.type(1)),
+    "1 / (1 + EXP(-{0}))",
+    lambda g, out, x: multiply(g, multiply(out, subtract(1, out))),
+)
+sin = _libm("sin", np.sin, lambda g, out, x: multiply(g, cos(x)))
+cos = _libm("cos", np.cos, lambda g, out, x: multiply(g, negative(sin(x))))
+erf = _libm("erf", _erf, lambda g, out, x: multiply(g, multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))))
+absolute = _libm("absolute", np.absolute, lambda g, out, x: multiply(g, sign(x)), c_name="fabs")
+sign = _exact("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}")
+floor = _libm("floor", np.floor)
+rint = _libm("rint", np.rint)
+
+equal = _exact("equal", np.equal, "{0} == {1}", dtype=dtypes.bool_)
+less = _exact("less", np.less, "{0} < {1}", dtype=dtypes.bool_)
+less_equal = _exact("less_equal", np.less_equal, "{0} <= {1}", dtype=dtypes.bool_)
+bitwise_and = _exact("bitwise_and", np.bitwise_and, "{0} & {1}")
+bitwise_or = _exact("bitwise_or", np.bitwise_or, "{0} | {1}")
+bitwise_xor = _exact("bitwise_xor", np.bitwise_xor, "{0} ^ {1}")
+right_shift = _exact("right_shift", np.right_shift, "SHIFT({0}, {1})")
+
+where = _exact(
+    "where",
+    np.where,
+    "{0} ? {1} : {2}",
+    _same,  # never asked for: the condition is a bool
+    lambda g, out, test, x, y: where(test, g, 0),
+    lambda g, out, test, x, y: where(test, 0, g),
+    linear=((1, 2),),
+)
+
+
+_WIDE = dtypes.float64, dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64
+"""On their way to half precision, these would be rounded to float32 first."""
+
+
+def _cast_rule(x: TensorType, dtype: np.dtype) -> Rule:
+    widens = x.dtype in dtypes.FLOATS and dtype in dtypes.FLOATS and dtype.itemsize > x.dtype.itemsize
+    return pointwise_rule("cast", (x,), dtype, ((0,),) if widens else ())
+
+
+cast = Primitive(
+    "cast",
+    _cast_rule,
+    lambda block, x, dtype: x.astype(dtype),
+    lambda index, g, out, x, dtype: cast(g, dtype=x.dtype),
+    Kind.ELEMENTWISE,
+    simplify=if_same_type,
+    expression=lambda op: (
+        "round_to_odd({0})" if op.type.dtype in dtypes.HALVES and op.operands[0].dtype in _WIDE else "{0}"
+    ),
+)
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def _threefry(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The low half of each uint64 is its first word."""
+    shape, half = np.broadcast_shapes(key.shape, counter.shape), np.uint64(32)
+    key, counter = np.atleast_1d(key, counter)
+    keys = [key.astype(np.uint32), (key >> half).astype(np.uint32)]
+    keys.append(keys[0] ^ keys[1] ^ np.uint32(0x1BD11BDA))
+    left, right = counter.astype(np.uint32) + keys[0], (counter >> half).astype(np.uint32) + keys[1]
+    for injection in range(1, 6):
+        for rotation in _ROTATIONS[(injection - 1) % 2]:
+            left += right
+            right = (right << np.uint32(rotation) | right >> np.uint32(32 - rotation)) ^ left
+        left += keys[injection % 3]
+        right += keys[(injection + 1) % 3] + np.uint32(injection)
+    return (right.astype(np.uint64) << half | left).reshape(shape)
+
+
+threefry = _exact("threefry", _threefry, "threefry({0}, {1})", is_expensive_to_recompute=True)

@@ -1,0 +1,3 @@
+from mpipar._ir import verify
+
+verify.is_on = True
