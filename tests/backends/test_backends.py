@@ -1,10 +1,10 @@
-"""The back-end interface: whole training runs on a strict back end, and what adding a kernel or a primitive takes."""
+"""The back-end interface: whole training runs on a strict back end, and what adding a kernel takes."""
 
 import json
 
 import numpy as np
 import pytest
-from jobs import ROOT, run_script
+from jobs import HELPERS, run_script
 from oracles import check_operator, close, distinct
 
 import mpipar as mp
@@ -12,9 +12,7 @@ from mpipar._backends.c.backend import CBackend
 from mpipar._backends.c.launch import KernelPattern, Launch
 from mpipar._backends.numpy.backend import NumpyBackend
 from mpipar._backends.selection import selected
-from mpipar._ir.primitive import PRIMITIVES
 from mpipar._primitives import elementwise as e
-from mpipar._tensor.tensor import read, wrap
 
 TRAINING = """
     import json, os
@@ -55,7 +53,7 @@ TRAINING = """
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_training_on_a_back_end_whose_memory_is_opaque(ranks, tmp_path):
-    jobs = [run_script(ranks, tmp_path, TRAINING, BACKEND=name, PYTHONPATH=ROOT / "tests") for name in ("c", "strict")]
+    jobs = [run_script(ranks, tmp_path, TRAINING, BACKEND=name, PYTHONPATH=HELPERS) for name in ("c", "strict")]
     assert not any(job.returncode for job in jobs), [job.stderr for job in jobs]
     usual, strict = (json.loads(job.stdout) for job in jobs)
     np.testing.assert_allclose(strict, usual, rtol=1e-4)
@@ -67,21 +65,6 @@ def test_the_numpy_back_end_runs_plans_without_fusing(monkeypatch):
     monkeypatch.setattr(selected, "backend", NumpyBackend())
     check_operator(lambda x, w: mp.tanh(x @ w) + 1, lambda x, w: np.tanh(x @ w) + 1, distinct(5, 3), distinct(3, 2))
     assert [kernel.source for kernel in mp.jit(lambda x: mp.tanh(x) + 1).plan(np.ones(2)).kernels] == [None, None]
-
-
-@pytest.mark.mpi
-def test_an_element_wise_primitive_is_one_declaration(monkeypatch):
-    monkeypatch.setitem(PRIMITIVES, "cube_root", None)
-    cube_root = e.elementwise(
-        "cube_root", np.cbrt, "LIBM(cbrt, {0})", lambda g, y, x: e.multiply(g, e.divide(y, e.multiply(x, 3)))
-    )
-
-    def ours(x):
-        return wrap(cube_root(read(x + 3))) * 2
-
-    check_operator(ours, lambda x: np.cbrt(x + 3) * 2, distinct(5, 3), compiled=2)
-    (kernel,) = mp.jit(ours).plan(np.ones(4)).kernels
-    assert "cbrt" in kernel.source
 
 
 class Hyperbolic(KernelPattern):

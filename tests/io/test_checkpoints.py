@@ -4,11 +4,10 @@ import pickle
 import resource
 import struct
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
-from files import common, on_rank_zero
+from files import STORED, common, on_rank_zero
 from jobs import run_script
 from oracles import all_placements, close, distinct, place, square_mesh
 from safetensors import safe_open
@@ -17,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import mpipar as mp
 from mpipar.compat import paddle
 
-VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
+VERSION_1 = STORED / "checkpoint_v1.safetensors"
 
 
 @pytest.fixture

@@ -1,28 +1,19 @@
-"""The one-process graph, the partitioning pass over it, the verifier, and the compiler's passes on their own."""
+"""The one-process graph, and the partitioning pass over it."""
 
 import numpy as np
 import pytest
-from oracles import close, distinct, kinds
+from graphs import trace
+from oracles import close
 
 import mpipar as mp
 from mpipar._backends.selection import selected
 from mpipar._compiler.compile import Compilation
-from mpipar._ir import verify
-from mpipar._ir.graph import Graph, Purpose
 from mpipar._ir.printer import graph_text
 from mpipar._partition.recording import partitioned
 from mpipar._partition.requests import partition
 from mpipar._report.plan import Plan
 from mpipar._tensor.mesh import layout_from
 from mpipar._tensor.tensor import read, wrap
-
-
-def trace(function, *args):
-    return mp.jit(function)._trace(args, {})
-
-
-def compiled(function, *args):
-    return trace(function, *args)._compilation
 
 
 @pytest.mark.mpi
@@ -102,52 +93,3 @@ def test_requires_grad_changes_no_layout(shapes):
             found.add(str((x @ w).placements))
             mp.grad(lambda x, w=w: found.add(str((x @ w).placements)) or x.sum())(x)
         assert len(found) == 1
-
-
-def test_dtypes_stay_in_the_graph_until_a_back_end_widens_them():
-    x = mp.zeros((4, 4), mp.bfloat16)
-    traced = trace(lambda x: x @ x, x)
-    assert "f32" not in graph_text(traced.graph) and "f32" in graph_text(traced._compilation.graph)
-
-
-def test_a_node_has_several_results_and_may_hold_a_graph():
-    x = mp.tensor(distinct(2, 2, 3, 4, dtype=np.float32))
-    nodes = compiled(mp.grad(lambda x: mp.attention(x, 2 * x, 3 * x).sum()), x).graph.nodes
-    assert [len(node.results) for node in nodes if node.op.name == "attend_gradients"] == [3]
-    text = graph_text(compiled(lambda x: mp.scan(lambda c, x: (mp.sin(c), x), x, x), x).graph)
-    assert "= scan(" in text and "\n    %2: f32[2, 2, 3, 4] = sin(%0)" in text
-
-
-def test_the_verifier_finds_each_kind_of_damage():
-    def problems(damage):
-        graph = compiled(lambda x: mp.sin(x) @ x, mp.zeros((2, 2))).graph
-        assert not list(verify.problems(graph))
-        return " ".join(verify.problems(damage(graph) or graph))
-
-    assert "before it is made" in problems(lambda graph: graph.nodes.reverse())
-    assert "exists already" in problems(lambda graph: graph.nodes.append(graph.nodes[0]))
-    assert "never made" in problems(lambda graph: Graph(graph.inputs, graph.nodes[:1], graph.outputs))
-    assert "types of its Op" in problems(lambda graph: setattr(graph.outputs[0], "type", read(mp.zeros(1)).type))
-    assert "blocks" in problems(lambda graph: setattr(graph.inputs[0], "type", read(mp.zeros(1)).type))
-
-
-def test_simplify_merges_folds_and_drops():
-    def program(x):
-        unused = mp.exp(x)
-        return (mp.sin(x) + mp.sin(x.reshape(-1).reshape(x.shape) * 1)) * mp.sqrt(4.0), unused.shape
-
-    assert [node.op.name for node in compiled(program, mp.zeros((2, 3))).graph.nodes] == ["sin", "add", "multiply"]
-
-
-def test_the_scheduler_goes_by_purpose_and_not_by_prose():
-    with mp.dry_run(2):
-        mesh = mp.make_mesh(dp=2)
-        layer, x = (
-            mp.parallelize(mp.nn.Linear(8, 8, bias=False), mesh),
-            mp.zeros((4, 8), mesh=mesh, placements=[mp.Shard(0)]),
-        )
-        mp.shard_parameters(layer, "dp")
-        compilation = compiled(lambda x: mp.tanh(layer(x)).sum().backward(), x)
-        starts = [step for action, step in compilation.events if action == "start"]
-        assert [step.anchor.purpose for step in starts] == [Purpose.PARAMETER, Purpose.GRADIENT]
-        assert kinds(Plan(compilation, 0).collectives) == ["all_gather", "reduce_scatter"]

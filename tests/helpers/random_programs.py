@@ -1,6 +1,6 @@
 """Seeded random programs, compared with NumPy and with finite differences.
 
-    mpirun -n 6 python tests/random_programs.py --first 0 --count 5000
+    mpirun -n 6 python tests/helpers/random_programs.py --first 0 --count 5000
 
 A program is a list of instructions. Each has an mpipar function and a NumPy one, and reads earlier values.
 """

@@ -1,6 +1,10 @@
 """Files that all the ranks of a test use."""
 
+from pathlib import Path
+
 import mpipar as mp
+
+STORED = Path(__file__).parents[1] / "stored"  # files that earlier releases wrote
 
 
 def on_rank_zero(work):

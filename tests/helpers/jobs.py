@@ -6,7 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
+HELPERS = Path(__file__).parent
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 
 

@@ -2,11 +2,10 @@
 
 import copy
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
-from files import common
+from files import STORED, common
 from oracles import close
 from safetensors.numpy import load_file
 
@@ -176,7 +175,7 @@ def test_version_1_opens_with_its_state_for_frozen_weights(path, part, frozen):
     """mpipar 0.1.0 wrote the file from `stepped(["ab", "c"], rates=(1, 0.1), frozen="a")`."""
     run = Run(["ab", "c"], frozen=frozen)
     with warning("goes by position"):
-        mp.load(Path(__file__).with_name("optimizer_v1.safetensors"), run.state | {"optimizer": part(run.optimizer)})
+        mp.load(STORED / "optimizer_v1.safetensors", run.state | {"optimizer": part(run.optimizer)})
     assert ("state.0.momentum" in run.optimizer.state_dict()) == (not frozen)
     run.model.a.requires_grad = run.model.b.requires_grad = True
     run.step()
@@ -186,7 +185,7 @@ def test_version_1_opens_with_its_state_for_frozen_weights(path, part, frozen):
 def test_the_stored_file_of_version_2_opens():
     """It holds the same run as that of version 1."""
     run = Run(["c", "ba"])
-    mp.load(Path(__file__).with_name("optimizer_v2.safetensors"), run.state)
+    mp.load(STORED / "optimizer_v2.safetensors", run.state)
     run.step()
     run.check(a=1, b=2.5, c=0.25)
 
