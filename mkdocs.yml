@@ -44,6 +44,7 @@ nav:
   - Guides:
       - parallelism.md
       - jit.md
+      - control-flow.md
       - operators.md
       - strategies.md
       - precision.md
