@@ -4,10 +4,8 @@ The backward pass computes a body again from its inputs, so a scan keeps only it
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-
-import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._ir.context import now, setting
@@ -16,61 +14,90 @@ from mpipar._partition.autodiff import UNREDUCED, cotangents
 from mpipar._partition.control import accumulate, entry_type, run_cond, run_scan
 from mpipar._partition.layouts import broadcast_as, gathered_along
 from mpipar._partition.recording import trace_values
-from mpipar._partition.requests import partition
+from mpipar._partition.requests import gradient_paths, partition
 from mpipar._partition.tape import variable, with_gradient
 from mpipar._primitives.movement import along, concatenate, reshape, slice_
+from mpipar._sharding.layout import TensorType
 
 
 def differentiable_scan(
     body: Graph, carries: list[Value], sequences: list[Value], constants: list[Value], steps: range
 ) -> list[Value]:
-    """`run_scan`, on the tape."""
+    """`run_scan`, on the tape. It also stacks the carries that each step starts from, for the backward pass."""
     operands, count = [*carries, *sequences, *constants], len(carries)
-    if not (now.taping and any(x.tracked for x in operands) and body.outputs):
+    tracked = _tracked_positions(operands)
+    if not (tracked and body.outputs):
         return run_scan((body,), carries, sequences, constants, steps)
-    saving, own = Graph(body.inputs, body.nodes, body.outputs + body.inputs[:count]), len(body.outputs)
-    results = run_scan((saving,), carries, sequences, constants, steps)
-    split = count + len(sequences)
+    saving_body, own = Graph(body.inputs, body.nodes, body.outputs + body.inputs[:count]), len(body.outputs)
+    results = run_scan((saving_body,), carries, sequences, constants, steps)
+    sizes = count, len(sequences), len(constants)
 
     def rule(seeds: dict[int, Value], _: Sequence[Value], given: Sequence[Value]) -> list[Value | None]:
-        carries, sequences, constants = [*given[:count]], [*given[count:split]], [*given[split : len(given) - count]]
-        saved = [*given[len(given) - count :]]
+        carries, sequences, constants, saved = _split([*given], *sizes)
         if now.taping:  # a higher derivative also flows through the saved carries
-            saved = differentiable_scan(saving, carries, sequences, constants, steps)[own:]
-        return [*_scan_gradients(body, seeds, carries, saved + sequences, constants, steps), *[None] * count]
+            saved = differentiable_scan(saving_body, carries, sequences, constants, steps)[own:]
+        active = _active_inputs(body, count, tracked, seeds)
+        found = _backward_scan(body, seeds, active, carries, saved + sequences, constants, steps) if active else {}
+        return [found.get(at) for at in range(len(given))]
 
     return list(with_gradient(results[:own], operands + results[own:], rule))
 
 
-def _scan_gradients(
+def _tracked_positions(operands: Sequence[Value]) -> set[int]:
+    """Which operands may need a gradient. A rule cannot tell later: under `recompute` it gets untracked copies."""
+    return {at for at, x in enumerate(operands) if x.tracked and now.taping}
+
+
+def _active_inputs(body: Graph, carries: int, tracked: set[int], seeded: Collection[int]) -> list[int]:
+    """Activity analysis: the inputs of a loop's body that lie, on some step, between `tracked` and `seeded`.
+
+    The others get no cotangent, not even zeros, which an infinite derivative would turn into NaN.
+    """
+    paths, varied, useful = gradient_paths(body), set(tracked), set[int]()
+    while more := {at for at in range(carries) if at not in varied and paths[at] & varied}:
+        varied |= more
+    outputs = set(seeded)
+    while more := {at for output in outputs for at in paths[output]} - useful:
+        useful |= more
+        outputs = {at for at in more if at < carries}
+    return sorted(varied & useful.union(at for at in seeded if at < carries))
+
+
+def _backward_scan(
     body: Graph,
     seeds: dict[int, Value],
+    active: list[int],
     carries: list[Value],
     walked: list[Value],
     constants: list[Value],
     steps: range,
-) -> list[Value | None]:
-    """A scan the other way over `walked`, the saved carries and the sequences. It sums the constants' gradients."""
-    count, split = len(carries), len(walked)
-    carried = [at for at, x in enumerate(carries) if x.dtype in dtypes.FLOATS]
-    summed = [at for at, x in enumerate(constants, split) if x.tracked]
-    stacked = [at for at in range(count, split) if walked[at].tracked]
+) -> dict[int, Value]:
+    """By position, the cotangents of a scan's `active` operands, from a scan in the other direction.
+
+    That walks the saved carries and the sequences, which are `walked`. It carries the carries' cotangents and the
+    running sums of the constants', and stacks those of the sequences.
+    """
+    count, first_constant = len(carries), len(walked)
+    carried = [at for at in active if at < count]
+    stacked = [at for at in active if count <= at < first_constant]
+    summed = [at for at in active if at >= first_constant]
     seeded = [at for at in seeds if at >= count]
 
     def step(given: list[Value]) -> list[Value]:
-        passed, totals, entries, entry_seeds, fixed = _parts(given, len(carried), len(summed), split, len(seeded))
-        step_seeds = dict(zip(carried + seeded, passed + entry_seeds))
+        sizes = len(carried), len(summed), len(walked), len(seeded)
+        carry_seeds, totals, entries, entry_seeds, fixed = _split(given, *sizes)
+        step_seeds = dict(zip(carried + seeded, carry_seeds + entry_seeds))
         found = _pull_back(body, entries + fixed, step_seeds, carried + stacked, summed)
-        terms = [accumulate(total, found[at]) for total, at in zip(totals, summed)]
-        return [*(found[at] for at in carried), *terms, *(found[at] for at in stacked)]
+        totals = [accumulate(total, found[at]) for total, at in zip(totals, summed)]
+        return [*(found[at] for at in carried), *totals, *(found[at] for at in stacked)]
 
-    first = [seeds.get(at) or _zeros(carries[at], carries[at].dtype) for at in carried]
-    first += [_zeros(x := constants[at - split], dtypes.computing(x.dtype)) for at in summed]
+    first = [seeds.get(at) or _zeros(carries[at]) for at in carried]
+    first += [_zeros(constants[at - first_constant], widened=True) for at in summed]
     sequences = walked + [seeds[at] for at in seeded]
-    backward = trace_values(step, _as_inputs(first, sequences, constants))
-    results = differentiable_scan(backward, first, sequences, constants, steps[::-1])
-    found = dict(zip(carried + summed + stacked, results))
-    return [found.get(at) for at in range(split + len(constants))]
+    backward = trace_values(step, _body_inputs(first, sequences, constants))
+    return dict(
+        zip(carried + summed + stacked, differentiable_scan(backward, first, sequences, constants, steps[::-1]))
+    )
 
 
 def checkpointed_scan(
@@ -85,11 +112,11 @@ def checkpointed_scan(
     chunked = [reshape(_rows(x, range(whole)), shape=(chunks, every, *x.shape[1:])) for x in sequences]
 
     def chunk(given: list[Value]) -> list[Value]:
-        first, entries, fixed = _parts(given, count, len(sequences))
+        first, entries, fixed = _split(given, count, len(sequences))
         return differentiable_scan(body, first, entries, fixed, range(every)[::direction])
 
     def over_chunks(carries: list[Value]) -> list[Value]:
-        graph = trace_values(chunk, _as_inputs(carries, chunked, constants))
+        graph = trace_values(chunk, _body_inputs(carries, chunked, constants))
         results = differentiable_scan(graph, carries, chunked, constants, range(chunks)[::direction])
         return results[:count] + [reshape(y, shape=(whole, *y.shape[2:])) for y in results[count:]]
 
@@ -97,8 +124,8 @@ def checkpointed_scan(
         rest = [_rows(x, range(whole, length)) for x in sequences]
         return differentiable_scan(body, carries, rest, constants, range(length - whole)[::direction])
 
-    columns = []
-    for part in [over_chunks, over_rest][: 1 + (whole < length)][::direction]:
+    parts, columns = [over_chunks, over_rest] if whole < length else [over_chunks], []
+    for part in parts[::direction]:
         results = part(carries)
         carries = results[:count]
         columns.append(results[count:])
@@ -107,20 +134,21 @@ def checkpointed_scan(
 
 def differentiable_cond(bodies: tuple[Graph, Graph], condition: Value, operands: list[Value]) -> list[Value]:
     """`run_cond`, on the tape. The branch that is not taken has no part in the gradient."""
-    results = run_cond(bodies, condition, operands)
-    if not (now.taping and results and any(x.tracked for x in operands)):
+    results, tracked = run_cond(bodies, condition, operands), _tracked_positions(operands)
+    if not (results and tracked):
         return results
 
     def rule(seeds: dict[int, Value], _: Sequence[Value], given: Sequence[Value]) -> list[Value | None]:
         condition, *operands = given
-        wanted = [at for at, x in enumerate(operands) if x.tracked]
+        paths = [*map(gradient_paths, bodies)]
+        wanted = sorted(tracked & {at for branch in paths for output in seeds for at in branch[output]})
 
         def backward(body: Graph, given: list[Value]) -> list[Value]:
-            found = _pull_back(body, given[: len(operands)], dict(zip(seeds, given[len(operands) :])), wanted, [])
-            return [found[at] for at in wanted]
+            primals, branch_seeds = _split(given, len(operands))
+            return [*_pull_back(body, primals, dict(zip(seeds, branch_seeds)), wanted, []).values()]
 
         inputs = [*operands, *seeds.values()]
-        first, second = (trace_values(partial(backward, body), _as_inputs([], [], inputs)) for body in bodies)
+        first, second = (trace_values(partial(backward, body), _body_inputs([], [], inputs)) for body in bodies)
         found = dict(zip(wanted, differentiable_cond((first, second), condition, inputs)))
         return [None, *(found.get(at) for at in range(len(operands)))]
 
@@ -130,32 +158,37 @@ def differentiable_cond(bodies: tuple[Graph, Graph], condition: Value, operands:
 def _pull_back(
     body: Graph, operands: list[Value], seeds: dict[int, Value], wanted: list[int], summed: list[int]
 ) -> dict[int, Value]:
-    """By position, the cotangents of the `wanted` operands, and those of the `summed` ones as terms of a longer sum."""
+    """Run `body` again, and give by position the cotangents of its `wanted` and `summed` operands.
+
+    Those of the `summed` ones are terms of a longer sum, so they are left unreduced and in at least float32.
+    """
+    operands = list(operands)
     with setting(taping=True):
-        operands = [
-            variable(x, None if at in summed else x.role) if at in wanted + summed else x
-            for at, x in enumerate(operands)
-        ]
+        for at in wanted + summed:
+            operands[at] = variable(operands[at], None if at in summed else operands[at].role)
         outputs = partition(body, operands)
-    chosen, axes = [operands[at] for at in wanted + summed], [None] * len(wanted) + [UNREDUCED] * len(summed)
-    found = cotangents([outputs[at] for at in seeds], [*seeds.values()], chosen, axes)
-    zeros = (partial(_zeros, x, dtypes.computing(x.dtype) if axis else x.dtype) for x, axis in zip(chosen, axes))
-    return {at: g or zero() for at, g, zero in zip(wanted + summed, found, zeros)}
+    variables, axes = [operands[at] for at in wanted + summed], [None] * len(wanted) + [UNREDUCED] * len(summed)
+    found = cotangents([outputs[at] for at in seeds], [*seeds.values()], variables, axes)
+    return {at: g or _zeros(operands[at], widened=at in summed) for at, g in zip(wanted + summed, found)}
 
 
-def _as_inputs(carries: Sequence[Value], sequences: Sequence[Value], constants: Sequence[Value]) -> list[Value]:
-    """Values that describe the inputs of a body."""
-    types = [*(x.type for x in carries), *(entry_type(x.type) for x in sequences), *(x.type for x in constants)]
-    inputs = [Value(type) for type in types]
-    for x, role in zip(inputs, [Role.DATA] * (len(carries) + len(sequences)) + [x.role for x in constants]):
-        x.role, x.tracked = role, now.taping and x.dtype in dtypes.FLOATS
-    for x, given in zip(inputs[len(carries) + len(sequences) :], constants):
-        x.tracked = x.tracked and given.tracked
-    return inputs
+def _body_inputs(carries: Sequence[Value], sequences: Sequence[Value], constants: Sequence[Value]) -> list[Value]:
+    """Values with the types, roles and tracking of a body's inputs. Any float carry may come to need a gradient."""
+
+    def described(type: TensorType, role: Role, tracked: bool) -> Value:
+        value = Value(type)
+        value.role, value.tracked = role, tracked and now.taping
+        return value
+
+    return [
+        *(described(x.type, Role.DATA, x.dtype in dtypes.FLOATS) for x in carries),
+        *(described(entry_type(x.type), Role.DATA, x.tracked) for x in sequences),
+        *(described(x.type, x.role, x.tracked) for x in constants),
+    ]
 
 
-def _parts(values: list[Value], *sizes: int) -> list[list[Value]]:
-    """Runs of these lengths, and the rest."""
+def _split(values: list[Value], *sizes: int) -> list[list[Value]]:
+    """Consecutive runs of these lengths, and then the rest."""
     stops = [0, *itertools.accumulate(sizes), len(values)]
     return [values[start:stop] for start, stop in itertools.pairwise(stops)]
 
@@ -164,5 +197,5 @@ def _rows(value: Value, rows: range) -> Value:
     return slice_(value, ranges=along(value.shape, 0, rows))
 
 
-def _zeros(like: Value, dtype: np.dtype) -> Value:
-    return broadcast_as(constant(0, dtype), like.shape, like)
+def _zeros(like: Value, widened: bool = False) -> Value:
+    return broadcast_as(constant(0, dtypes.computing(like.dtype) if widened else like.dtype), like.shape, like)

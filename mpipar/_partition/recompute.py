@@ -1,6 +1,7 @@
 """Drops values from the tape, and computes them again when the backward pass needs them."""
 
 import copy
+from collections.abc import Sequence
 
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Node, Value, ancestry, next_serial
@@ -34,6 +35,15 @@ def forget(results: list[Value]) -> list[Value]:
             if value not in values:
                 stand_in(value, nodes[value.node])
     return [values.get(value, value) for value in results]
+
+
+def rerouted(values: Sequence[Value], replacements: dict[Value, Value]) -> list[Value]:
+    """`values`, computed again from equal `replacements` for some of their ancestors, which then get the gradient."""
+    new, recall, oldest = dict(replacements), Recall(), min(x.serial for x in replacements)
+    for value in ancestry(values, lambda v: () if v.is_leaf or v.serial <= oldest else v.inputs):
+        if value not in new and not value.is_leaf and not new.keys().isdisjoint(value.inputs):
+            new[value] = emit(value.op, tuple(new.get(x) or recall(x) for x in value.inputs))[value.index]
+    return [new.get(value, value) for value in values]
 
 
 class Recall:

@@ -71,7 +71,8 @@ class Transcript:
             fresh = [value and self._fresh(value, made) for value in several]
         finally:
             now.transcript, now.where = self, where
-        self._names.update(zip(made, node.with_results([_on_one_process(x.shape, x.dtype) for x in made])))
+        for value, result in zip(made, node.with_results([_on_one_process(x.shape, x.dtype) for x in made])):
+            self._names[value], result.tracked = result, value.tracked
         if len(fallible) > before:
             request.may_fail = True
             self._effects += node.results
@@ -131,6 +132,16 @@ def partition(graph: Graph, operands: Sequence[Value]) -> list[Value]:
         ):
             known.update(zip(node.results, request([known.get(x, x) for x in node.inputs]), strict=True))
     return [known.get(x, x) for x in graph.outputs]
+
+
+def gradient_paths(graph: Graph) -> list[frozenset[int]]:
+    """For each output of a one-process graph, the positions of the inputs that a gradient can reach from it."""
+    nothing = frozenset[int]()
+    paths = {x: frozenset([at]) for at, x in enumerate(graph.inputs) if x.tracked}
+    for node in graph.nodes:
+        reached = nothing.union(*(paths.get(x, nothing) for x in node.inputs))
+        paths.update((result, reached) for result in node.results if result.tracked)
+    return [paths.get(x, nothing) for x in graph.outputs]
 
 
 class _Marks(dict[int | None, int]):

@@ -369,7 +369,8 @@ def as_leaf(tensor: Tensor, tracked: bool = False, role: Role | None = None) -> 
 def _data(value: Value, use: str) -> np.ndarray:
     if value.data is None:
         raise TraceError(
-            f"{value.type} has no data under jit or dry_run, but {user_line()} needs it, for {use}, .item(), or "
+            f"{value.type} has no data under jit or dry_run, or in the body of a loop or a branch, "
+            f"but {user_line()} needs it, for {use}, .item(), or "
             "control flow such as `if`; use mp.where, or return the tensor and look at it outside"
         )
     return host_block(value)

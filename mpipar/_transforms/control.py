@@ -1,24 +1,24 @@
 """`scan`, `while_loop` and `cond`: control flow whose body is traced once, however often it runs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, ShapeError
+from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
 from mpipar._base.location import user_line
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Value
 from mpipar._partition.control import entry_type, run_while
 from mpipar._partition.control_gradients import checkpointed_scan, differentiable_cond, differentiable_scan
 from mpipar._partition.layouts import on_all_ranks
+from mpipar._partition.requests import gradient_paths
 from mpipar._partition.tape import guarded
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._tensor.operands import as_integer, as_value, converted
 from mpipar._tensor.state import assign_all
 from mpipar._tensor.tensor import Tensor, read, wrap
-from mpipar._transforms.bodies import TracedBody, state_and_constants
-from mpipar._transforms.trees import Structure, flatten, unflatten
+from mpipar._transforms.bodies import TracedBody, can_adopt, state_and_constants
+from mpipar._transforms.trees import Structure, flatten, nested_like, unflatten
 
 
 class _Operands:
@@ -31,15 +31,19 @@ class _Operands:
 
     def tree(self, items: Iterable[Any]) -> Any:
         """The same tree with these in place of its values."""
-        return _filled(self.structure, self.leaves, items)
+        return unflatten(self.structure, _replaced(self.leaves, items))
 
-    def promote_numbers(self, outputs: Sequence[Value]) -> bool:
-        """A Python number takes the dtype that the body gives it. Says whether that changed any."""
+    def promote_numbers(self, body: TracedBody) -> bool:
+        """A Python number takes the dtype that a loop's body gives it. Says whether that changed any."""
         given, before = [x for x in self.leaves if x is not None], [x.dtype for x in self.values]
-        for at, (leaf, output) in enumerate(zip(given, outputs)):
-            if type(leaf) in (int, float) and (output.dtype in dtypes.FLOATS or type(leaf) is int):
+        for at, (leaf, output) in enumerate(zip(given, body.outputs)):
+            if can_adopt(leaf, output.dtype):
                 self.values[at] = as_value(leaf, output.dtype)
         return before != [x.dtype for x in self.values]
+
+    def flat(self) -> list[Value | None]:
+        """The leaves, as values."""
+        return _replaced(self.leaves, self.values)
 
 
 def scan(
@@ -64,6 +68,7 @@ def scan(
         checkpoint_every: The backward pass needs the carry of every step. With this, only every so many are kept,
             and those between them are computed again.
     """
+    _check_functions("scan", body)
     carried, walked = _Operands(carry), _Operands(xs)
     steps = range(_length(walked.values, length))[:: -1 if reverse else 1]
     every = None if checkpoint_every is None else as_integer(checkpoint_every, "checkpoint_every", least=1)
@@ -77,14 +82,16 @@ def scan(
             raise ArgumentError(f"the body of scan must return a pair (carry, y), not {type(returned).__name__}")
         return _checked_nesting(returned[0], carried, "scan"), returned[1]
 
-    traced = _trace_loop(step, carried, entries, "the body of scan")
+    traced = _trace_loop(step, carried, entries, "the body of scan", [body])
     state, constants = state_and_constants(traced)
-    first = [*map(read, state), *carried.values]
-    arguments = traced.graph(state, constants), first, walked.values, [*map(read, constants)], steps
-    with setting(taping=now.taping and traced.is_differentiable):
+    first, fixed = [*map(read, state), *carried.values], [*map(read, constants)]
+    arguments = traced.graph(state, constants), first, walked.values, fixed, steps
+    trains = any(x.tracked for x in first[: len(state)])
+    with setting(taping=now.taping and not trains):
         results = differentiable_scan(*arguments) if every is None else checkpointed_scan(*arguments, every)
-        if trained := [x for x in first[: len(state)] if x.tracked]:
-            results = _without_gradient(results, trained, "a scan that assigns to a tensor which requires a gradient")
+    if trains:
+        problem = "assigns to a tensor which requires a gradient, so it has none itself; put that tensor in the carry"
+        results = _without_gradient(results, first + walked.values + fixed, "scan", problem)
     return _finish(traced, state, results)
 
 
@@ -99,18 +106,24 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], carry: An
         body: Must give a carry with the nesting, shapes and dtypes of the one that it gets.
         carry: The first carry: tensors, arrays or numbers, in any nesting.
     """
+    _check_functions("while_loop", cond, body)
     carried, flag = _Operands(carry), Value(TensorType((), dtypes.bool_, replicated(now.engine.grid, 0)))
 
     def step(given: list[Tensor]) -> Any:
         new = _checked_nesting(body(carried.tree(given[:-1])), carried, "while_loop")
         return new, wrap(_condition(cond(new), "while_loop"))
 
-    traced = _trace_loop(step, carried, [flag], "the body of while_loop")
+    traced = _trace_loop(step, carried, [flag], "the body of while_loop", [cond, body])
     flag = _condition(cond(carried.tree(map(wrap, carried.values))), "while_loop")
     state, constants = state_and_constants(traced)
     first, fixed = [*map(read, state), *carried.values, flag], [*map(read, constants)]
-    results = run_while((traced.graph(state, constants),), first, fixed)
-    return _finish(traced, state, _without_gradient(results, first + fixed, "while_loop"))[0]
+    graph = traced.graph(state, constants)
+    reached = frozenset[int]().union(*gradient_paths(graph))
+    sources = first + [x for at, x in enumerate(fixed, len(first)) if at in reached]
+    problem = "has no reverse gradient; use scan, or detach"
+    return _finish(traced, state, _without_gradient(run_while((graph,), first, fixed), sources, "while_loop", problem))[
+        0
+    ]
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
@@ -119,25 +132,30 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     Both are traced, and must give the same nesting, shapes and dtypes. Only one runs, in the backward pass too, so a
     NaN or a bad index in the other does no harm.
     """
+    _check_functions("cond", true_fn, false_fn)
     given, condition = _Operands(operands), _condition(pred, "cond")
-    first, second = (
-        TracedBody(partial(_call_with, function, given), given.values, "a branch of cond")
-        for function in (true_fn, false_fn)
-    )
+
+    def false_branch(tensors: list[Tensor]) -> Any:
+        returned = false_fn(*given.tree(tensors))
+        return nested_like(first.structure, returned)
+
+    first = TracedBody(lambda tensors: true_fn(*given.tree(tensors)), given.values, "a branch of cond", [true_fn])
+    second = TracedBody(false_branch, given.values, "a branch of cond", [false_fn])
+    first.convert_numbers(second.leaves)
+    second.convert_numbers(first.leaves)
     if _form(first.structure, first.leaves) != _form(second.structure, second.leaves):
         shown = " and ".join(_shown(x.structure, x.leaves) for x in (first, second))
         raise ShapeError(f"the branches of cond must give the same nesting, shapes and dtypes, not {shown}")
     state, constants = state_and_constants(first, second)
+    bodies = first.graph(state, constants), second.graph(state, constants)
     inputs = [*map(read, state), *given.values, *map(read, constants)]
-    with setting(taping=now.taping and first.is_differentiable and second.is_differentiable):
-        results = differentiable_cond(
-            (first.graph(state, constants), second.graph(state, constants)), condition, inputs
-        )
-    return _finish(first, state, results)
+    return _finish(first, state, differentiable_cond(bodies, condition, inputs))
 
 
-def _call_with(function: Callable[..., Any], operands: _Operands, tensors: list[Tensor]) -> Any:
-    return function(*operands.tree(tensors))
+def _check_functions(what: str, *functions: Any) -> None:
+    for function in functions:
+        if not callable(function):
+            raise DTypeError(f"{what} needs a function, not {type(function).__name__}; write it as a lambda")
 
 
 def _length(sequences: Sequence[Value], length: int | None) -> int:
@@ -159,20 +177,22 @@ def _condition(scalar: Any, what: str) -> Value:
 
 def _checked_nesting(new: Any, carried: _Operands, what: str) -> Any:
     """`new`, with the keys of dicts in the order in which the first carry has them."""
-    try:
-        return unflatten(carried.structure, carried.structure.flatten_up_to(new))
-    except ValueError:
-        found = flatten(new, [])
-        raise ShapeError(f"the body of {what} got a carry nested as {carried.structure}, but gave {found}") from None
+    new = nested_like(carried.structure, new)
+    if (found := flatten(new, [])) != carried.structure:
+        raise ShapeError(f"the body of {what} got a carry nested as {carried.structure}, but gave {found}")
+    return new
 
 
-def _trace_loop(step: Callable[[list[Tensor]], Any], carried: _Operands, more: list[Value], what: str) -> TracedBody:
-    """Trace a body whose result starts with the new carry."""
-    traced = TracedBody(step, carried.values + more, what)
-    if carried.promote_numbers(traced.outputs):
-        traced = TracedBody(step, carried.values + more, what)
+def _trace_loop(
+    step: Callable[[list[Tensor]], Any], carried: _Operands, more: list[Value], what: str, roots: Sequence[Any]
+) -> TracedBody:
+    """Trace a body whose result starts with the new carry: again, for as long as that promotes a Python number."""
+    for _ in range(len(carried.values) + 1):
+        traced = TracedBody(step, carried.values + more, what, roots)
+        traced.convert_numbers(old := carried.flat())
+        if not carried.promote_numbers(traced):
+            break
     structure = traced.structure.children()[0]
-    old = _filled(carried.structure, carried.leaves, carried.values, is_flat=True)
     new = traced.leaves[: structure.num_leaves]
     if _form(carried.structure, old) != _form(structure, new):
         raise ShapeError(
@@ -183,6 +203,7 @@ def _trace_loop(step: Callable[[list[Tensor]], Any], carried: _Operands, more: l
 
 
 def _form(structure: Structure, leaves: Sequence[Value | None]) -> Any:
+    """What two trees must share to stand in for each other."""
     return structure, [x and (x.shape, x.dtype) for x in leaves]
 
 
@@ -191,21 +212,20 @@ def _shown(structure: Structure, leaves: Sequence[Value | None]) -> str:
     return repr(unflatten(structure, types)).replace("'", "")
 
 
-def _filled(structure: Structure, leaves: Sequence[Any], items: Iterable[Any], is_flat: bool = False) -> Any:
-    """The tree, or its leaves, with `items` in place of those that are not None."""
+def _replaced(leaves: Sequence[Any], items: Iterable[Any]) -> list[Any]:
+    """`leaves`, with `items` in place of those that are not None."""
     remaining = iter(items)
-    replaced = [None if leaf is None else next(remaining) for leaf in leaves]
-    return replaced if is_flat else unflatten(structure, replaced)
+    return [None if leaf is None else next(remaining) for leaf in leaves]
 
 
-def _without_gradient(results: list[Value], operands: list[Value], what: str) -> list[Value]:
+def _without_gradient(results: list[Value], operands: list[Value], what: str, problem: str) -> list[Value]:
     """`results`, which raise if a gradient for `operands` is asked of them."""
     if not (now.taping and any(x.tracked for x in operands)):
         return results
-    return guarded(results, operands, f"{what} (at {user_line()}) has no reverse gradient; use scan, or detach")
+    return guarded(results, operands, f"{what} (at {user_line()}) {problem}")
 
 
 def _finish(traced: TracedBody, state: list[Tensor], results: list[Value]) -> Any:
     """Write the new state, which comes first, and give the rest nested as the body's result."""
     assign_all(state, [*map(wrap, results[: len(state)])], "state that a loop or a branch writes")
-    return _filled(traced.structure, traced.leaves, map(wrap, results[len(state) :]))
+    return unflatten(traced.structure, _replaced(traced.leaves, map(wrap, results[len(state) :])))

@@ -4,22 +4,34 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
 from mpipar._ir.context import now
-from mpipar._ir.graph import Graph, Value, ancestry, next_serial
+from mpipar._ir.graph import Value, ancestry, next_serial
 from mpipar._partition.control import call_graph
+from mpipar._partition.recompute import rerouted
 from mpipar._partition.requests import partition
 from mpipar._partition.tape import detached, guarded, variable, with_gradient
+from mpipar._sharding.layout import TensorType
 from mpipar._tensor.creation import filled
 from mpipar._tensor.operands import as_value
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.bodies import TracedBody
 from mpipar._transforms.trees import Structure, flatten, unflatten
 
-_running = threading.local()
+
+class _ForwardRules(threading.local):
+    """For each custom function whose forward rule is running, the values that the function has given to that rule."""
+
+    def __init__(self) -> None:
+        self.running: dict[custom_vjp, list[Value]] = {}
+
+
+_forward_rules = _ForwardRules()
 
 
 class custom_vjp:
@@ -35,7 +47,7 @@ class custom_vjp:
         if not callable(fn):
             raise DTypeError(f"custom_vjp needs a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._name, self._static = fn, getattr(fn, "__name__", type(fn).__name__), sorted(nondiff_argnums)
+        self._fn, self._name, self._static = fn, getattr(fn, "__name__", type(fn).__name__), [*nondiff_argnums]
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
@@ -54,49 +66,69 @@ class custom_vjp:
             bound = inspect.signature(self._fn).bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
+        if self in _forward_rules.running:  # the rule usually calls the function, which must not call the rule again
+            result = _TensorTree(self._fn(*args, **kwargs))
+            own = _tracked_like(result.values, _TensorTree((args, kwargs)).values)
+            _forward_rules.running[self] += own
+            return result.tree(own)
+        if not all(-len(args) <= at < len(args) for at in self._static):
+            raise ArgumentError(f"nondiff_argnums is {self._static}, but {self._name} got {len(args)} arguments")
+        static = {at % len(args) for at in self._static}
         leaves: list[Any] = []
-        structure = flatten(tuple(x for at, x in enumerate(args) if at not in self._static), leaves)
+        structure = flatten(tuple(x for at, x in enumerate(args) if at not in static), leaves)
         tracked = [at for at, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
-        if not (now.taping and tracked) or self in getattr(_running, "forward", ()):
+        if not (now.taping and tracked):
             return self._fn(*args, **kwargs)
         if self._rules is None or kwargs:
             raise GradientError(f"{self._name} needs a rule from defvjp, and arguments that are not keyword-only")
+        forward, backward = self._rules
         since, operands = next_serial(), [read(leaves[at]) for at in tracked]
-        variables = {at: variable(x, x.role) for at, x in zip(tracked, operands)}
-        given = iter(
-            unflatten(structure, [wrap(variables[at]) if at in variables else x for at, x in enumerate(leaves)])
-        )
-        result, residuals = self._forward([x if at in self._static else next(given) for at, x in enumerate(args)])
-        call = _Call(
-            self._name, self._rules[1], [args[at] for at in self._static], structure, tracked, result, residuals
-        )
-        results = call.on_tape(operands)
-        if outside := _closed_over(call.outputs, set(variables.values()), since):
+        variables = [variable(x, x.role) for x in operands]
+        for at, x in zip(tracked, variables):
+            leaves[at] = wrap(x)
+        dynamic = iter(unflatten(structure, leaves))
+        merged = [x if at in static else next(dynamic) for at, x in enumerate(args)]
+        result, residuals, own = self._run_forward(forward, merged)
+        backward = partial(backward, *(args[at] for at in sorted(static)))
+        types = {at: x.type for at, x in zip(tracked, operands)}
+        rule = _BackwardRule(self._name, backward, structure, types, result, residuals)
+        results = rule.attach(operands, set(own))
+        if outside := _closed_over(result.values, set(variables), since):
             message = (
                 f"the rule of {self._name} gives no gradient to a tensor that it closes over; pass it as an argument"
             )
             results = guarded(results, outside, message)
-        return call.result.tree(results)
+        return result.tree(results)
 
-    def _forward(self, args: list[Any]) -> tuple[Any, Any]:
-        """The rule usually calls the function itself, which must then not call the rule again."""
-        assert self._rules is not None
-        outer = getattr(_running, "forward", ())
-        _running.forward = (*outer, self)
+    def _run_forward(
+        self, forward: Callable[..., Any], args: list[Any]
+    ) -> tuple["_TensorTree", "_TensorTree", list[Value]]:
+        """The result, the residuals, and the values that the rule got by calling the function itself."""
+        own = _forward_rules.running[self] = []
         try:
-            returned = self._rules[0](*args)
+            returned = forward(*args)
         finally:
-            _running.forward = outer
+            del _forward_rules.running[self]
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ArgumentError(f"the forward rule of {self._name} must return a pair (result, residuals)")
-        return returned[0], returned[1]
+        return _TensorTree(returned[0]), _TensorTree(returned[1]), own
+
+
+def _tracked_like(results: list[Value], arguments: list[Value]) -> list[Value]:
+    """`results`, with their own gradients, but on the tape if an argument is, even where nothing leads back to it."""
+
+    def passing(seeds: dict[int, Value], *_: Any) -> list[Value | None]:
+        return [*map(seeds.get, range(count))]
+
+    count = len(results) + len(arguments)
+    return list(with_gradient(results, results + arguments, passing)) if results else []
 
 
 def _closed_over(outputs: list[Value], arguments: set[Value], since: int) -> list[Value]:
     """The tracked values, other than `arguments`, that went into `outputs` after the serial number `since`."""
 
     def is_outside(value: Value) -> bool:
-        return value.is_leaf or value.serial < since
+        return value.serial < since or value.is_leaf
 
     def follow(value: Value) -> list[Value]:
         return [] if value in arguments or is_outside(value) else [x for x in value.inputs if x.tracked]
@@ -104,7 +136,7 @@ def _closed_over(outputs: list[Value], arguments: set[Value], since: int) -> lis
     return [x for x in ancestry([x for x in outputs if x.tracked], follow) if x not in arguments and is_outside(x)]
 
 
-class _Tensors:
+class _TensorTree:
     """A tree whose tensors can be replaced. Its other leaves stay."""
 
     def __init__(self, tree: Any) -> None:
@@ -114,78 +146,81 @@ class _Tensors:
         self._others = [Tensor if isinstance(x, Tensor) else x for x in leaves]
 
     def tree(self, values: Iterable[Value]) -> Any:
+        """The same tree with these in place of its tensors."""
         remaining = iter(values)
         return unflatten(self._structure, [wrap(next(remaining)) if x is Tensor else x for x in self._others])
 
 
-class _Call:
-    """One call of the forward rule, and the backward rule for it."""
+@dataclass
+class _BackwardRule:
+    """The user's backward rule, for one call of the forward rule."""
 
-    def __init__(
-        self,
-        name: str,
-        backward: Callable[..., Any],
-        static: list[Any],
-        arguments: Structure,
-        tracked: list[int],
-        result: Any,
-        residuals: Any,
-    ) -> None:
-        self._name, self._backward, self._static = name, backward, static
-        self._arguments, self._tracked = arguments, tracked
-        self.result, self._residuals = _Tensors(result), _Tensors(residuals)
-        self.outputs = self.result.values
+    name: str
+    backward: Callable[..., Any]
+    arguments: Structure
+    """How the arguments are nested, without those in `nondiff_argnums`."""
+    types: dict[int, TensorType]
+    """Of the leaves of the arguments that may need a gradient, by position."""
+    result: _TensorTree
+    residuals: _TensorTree
 
-    def on_tape(self, operands: list[Value]) -> list[Value]:
-        """The results. While tracing, the backward rule becomes a graph, so that it is not called again."""
-        self._types = [x.type for x in operands]
-        saved, backward = self._residuals.values, self._cotangents
-        if now.transcript is not None:
-            traced = TracedBody(
-                lambda given: [x and wrap(x) for x in self._cotangents([*map(read, given)])],
-                self.outputs + saved,
-                "a backward rule",
-            )
-            if traced.written:
-                raise TraceError(f"under jit, the backward rule of {self._name} cannot assign or draw random numbers")
-            saved, backward = (
-                saved + [*map(read, traced.captured)],
-                partial(_replayed, traced.graph([], traced.captured), [x is not None for x in traced.leaves]),
-            )
+    def attach(self, operands: list[Value], own: set[Value]) -> list[Value]:
+        """The results, on the tape with this rule for `operands`.
+
+        Residuals may be computed from results that the function itself gave, its `own`. A higher derivative then goes
+        through this rule there too, and not through the function's body.
+        """
+        outputs, saved, count = self.result.values, self.residuals.values, len(operands)
+        if not outputs:
+            return []
+        own_results = {at: x for at, x in enumerate(outputs) if x in own and x.dtype in dtypes.FLOATS}
+        pull_back, captured = self._traced() if now.transcript is not None else (self._cotangents, [])
 
         def rule(seeds: dict[int, Value], results: Sequence[Value], given: Sequence[Value]) -> list[Value | None]:
-            full = [seeds.get(at) or filled(x.type, 0, x) for at, x in enumerate(results)]
-            return [*backward([*full, *given[count:]]), *[None] * (len(given) - count)]
+            all_seeds = [seeds.get(at) or filled(x.type, 0, x) for at, x in enumerate(results)]
+            originals, kept = given[count:first_kept], given[first_kept:]
+            if now.taping and originals:
+                kept = rerouted(kept, {x: results[at] for at, x in zip(own_results, originals)})
+            return [*pull_back([*all_seeds, *kept]), *[None] * (len(given) - count)]
 
-        count = len(operands)
-        return list(with_gradient([detached(x) for x in self.outputs], operands + saved, rule)) if self.outputs else []
+        first_kept, inputs = count + len(own_results), [*operands, *own_results.values(), *saved, *captured]
+        return list(with_gradient([detached(x) for x in outputs], inputs, rule))
+
+    def _traced(self) -> tuple[Callable[[list[Value]], list[Value | None]], list[Value]]:
+        """`_cotangents` as a graph, which runs without the user's Python, and the further operands that it takes."""
+        traced = TracedBody(
+            lambda given: [x and wrap(x) for x in self._cotangents([*map(read, given)])],
+            self.result.values + self.residuals.values,
+            "a backward rule",
+        )
+        if traced.written:
+            raise TraceError(f"under jit, the backward rule of {self.name} cannot assign or draw random numbers")
+        graph, is_given = traced.graph([], traced.captured), [x is not None for x in traced.leaves]
+
+        def pull_back(operands: list[Value]) -> list[Value | None]:
+            outputs = iter(partition(graph, operands) if now.taping else call_graph(graph, operands))
+            return [next(outputs) if present else None for present in is_given]
+
+        return pull_back, [*map(read, traced.captured)]
 
     def _cotangents(self, given: list[Value]) -> list[Value | None]:
-        """Those of the tracked arguments, from the results' cotangents and the residuals."""
-        seeds, saved = given[: len(self.outputs)], given[len(self.outputs) :]
-        returned = self._backward(*self._static, self._residuals.tree(saved), self.result.tree(seeds))
-        parts = self._arguments.children()
-        if not isinstance(returned, tuple | list) or len(returned) != len(parts):
-            raise GradientError(f"the backward rule of {self._name} must return a tuple of {len(parts)} cotangents")
+        """Those of the tracked arguments, from the results' cotangents and then the residuals."""
+        count, arguments = len(self.result.values), self.arguments.children()
+        returned = self.backward(self.residuals.tree(given[count:]), self.result.tree(given[:count]))
+        if not isinstance(returned, tuple | list) or len(returned) != len(arguments):
+            raise GradientError(f"the backward rule of {self.name} must return a tuple of {len(arguments)} cotangents")
+        leaves: list[Any] = []
         try:
-            leaves = [
-                x
-                for part, tree in zip(parts, returned)
-                for x in ([None] * part.num_leaves if tree is None else part.flatten_up_to(tree))
-            ]
+            for argument, tree in zip(arguments, returned):
+                leaves += [None] * argument.num_leaves if tree is None else argument.flatten_up_to(tree)
         except ValueError as error:
-            raise GradientError(f"the cotangents of {self._name} must be nested as its arguments: {error}") from None
-        found = [
-            None if leaves[at] is None else as_value(leaves[at], t.dtype) for at, t in zip(self._tracked, self._types)
-        ]
-        for g, type in zip(found, self._types):
-            if g is not None and g.shape != type.shape:
-                raise ShapeError(
-                    f"the backward rule of {self._name} gave {g.type} for an argument of shape {type.shape}"
-                )
-        return found
+            raise GradientError(f"the cotangents of {self.name} must be nested as its arguments: {error}") from None
+        return [None if leaves[at] is None else self._checked(leaves[at], type) for at, type in self.types.items()]
 
-
-def _replayed(graph: Graph, is_given: list[bool], operands: list[Value]) -> list[Value | None]:
-    outputs = iter(partition(graph, operands) if now.taping else call_graph(graph, operands))
-    return [next(outputs) if present else None for present in is_given]
+    def _checked(self, cotangent: Any, type: TensorType) -> Value:
+        value = as_value(cotangent, type.dtype)
+        if value.shape != type.shape:
+            raise ShapeError(
+                f"the backward rule of {self.name} gave {value.type} for an argument of shape {type.shape}"
+            )
+        return value

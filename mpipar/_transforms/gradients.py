@@ -20,7 +20,7 @@ from mpipar._tensor.creation import filled
 from mpipar._tensor.operands import Operand, as_value, is_scalar
 from mpipar._tensor.registry import METHODS
 from mpipar._tensor.tensor import Tensor, read, wrap
-from mpipar._transforms.trees import flatten, unflatten
+from mpipar._transforms.trees import flatten, nested_like, unflatten
 from mpipar._transforms.wrappers import Wrapper
 
 
@@ -93,7 +93,7 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[An
 
     def pullback(cotangent: Any = None) -> tuple[Any, ...]:
         seeds: list[Any] = []
-        flatten(cotangent, seeds)
+        flatten(nested_like(shape, cotangent), seeds)
         if len(seeds) != len(outputs):
             raise ArgumentError(
                 f"the function has {len(outputs)} results, so it needs as many cotangents, not {len(seeds)}"

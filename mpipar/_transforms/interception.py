@@ -45,6 +45,11 @@ class Stateful:
         return made
 
 
+def current_listener() -> Listener | None:
+    """Who is told about this thread's accesses."""
+    return _current.listener
+
+
 @contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
     """Send this thread's accesses to `listener`, or to nobody."""

@@ -148,7 +148,10 @@ class _Call:
 
         if declared is None:
             if now.engine.records:
-                raise TraceError(f"under jit and dry_run, the local_map called at {self._where} needs out_shapes")
+                raise TraceError(
+                    f"in a loop body or a branch, and under jit and dry_run, the local_map called at {self._where} "
+                    "needs out_shapes"
+                )
             return self._of_any_shape(function, outputs)
         common = dtypes.promote([x.dtype for x in self.operands] or [dtypes.float32])
         types = [

@@ -39,6 +39,15 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return structure.unflatten(leaves)
 
 
+def nested_like(structure: Structure, tree: Any) -> Any:
+    """`tree`, with the keys of its dicts in the order that `structure` has; unchanged if it is nested otherwise."""
+    flatten(tree, [])  # registers its classes
+    try:
+        return unflatten(structure, structure.flatten_up_to(tree))
+    except ValueError:
+        return tree
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each leaf."""
     leaves: list[Any] = []

@@ -1,6 +1,7 @@
 """`scan`, `while_loop`, `cond` and `custom_vjp`, against Python loops in NumPy and finite differences."""
 
 import dataclasses
+import gc
 
 import numpy as np
 import pytest
@@ -194,6 +195,8 @@ def test_only_the_branch_that_is_taken_writes_or_fails(run):
     with pytest.raises(mp.IndexingError, match="index 9"):
         f(np.array(True), bad)
     assert count.item() == 1
+    with pytest.raises(mp.IndexingError, match="index 9"):
+        run(lambda index: mp.cond(True, lambda: (table[index], None)[1], lambda: None))(bad)
 
 
 @eagerly_and_compiled
@@ -232,6 +235,8 @@ def test_a_scan_runs_inside_pipeline_stages():
         (lambda: mp.scan(lambda c, x: ((c, c), x), (0,), np.ones(2)), "nested"),
         (lambda: mp.while_loop(lambda x: x > 0, lambda x: x - 1, np.ones(2)), "must be a scalar"),
         (lambda: mp.cond(True, lambda: mp.ones(2), lambda: mp.ones(3)), r"f32\[2\] and f32\[3\]"),
+        (lambda: mp.cond(True, mp.ones(2), mp.ones(2)), "needs a function"),
+        (lambda: mp.scan(lambda c, x: (x > 0, c), 2, np.ones(2)), r"got the carry i64\[\], but gave bool"),
     ],
 )
 def test_misuse_is_named(call, message):
@@ -278,3 +283,136 @@ def test_a_custom_rule_with_static_arguments_and_a_closure(run):
     clipped.defvjp(lambda f, x: (f(x), None), lambda f, _, g: (g.sum(),))
     with pytest.raises(mp.ShapeError, match="backward rule"):
         run(mp.grad(lambda x: clipped(mp.sin, x).sum()))(cut([1.0, 2.0]))
+
+
+@eagerly_and_compiled
+@pytest.mark.parametrize("wrapped", [lambda f: f, mp.recompute], ids=["plain", "recomputed"])
+def test_higher_derivatives_use_the_rule_for_residuals_made_from_the_result(run, wrapped):
+    opaque_exp = mp.custom_vjp(lambda x: mp.exp(x.detach()))
+
+    def forward(x):
+        y = opaque_exp(x)
+        return y, (y, y * x)
+
+    opaque_exp.defvjp(forward, lambda saved, g: (g * (saved[0] + saved[1]),))
+    x = distinct(5)
+    first = mp.grad(lambda x: wrapped(opaque_exp)(x).sum())
+    close(run(mp.grad(lambda x: first(x).sum()))(cut(x)), np.exp(x) * ((1 + x) ** 2 + 1))
+    assert not run(first)(cut(x)).requires_grad
+
+
+def test_nondiff_argnums_count_from_either_end():
+    scaled = mp.custom_vjp(lambda x, k: x * k, nondiff_argnums=(-1,))
+    scaled.defvjp(lambda x, k: (x * k, None), lambda k, _, g: (g * k * k,))
+    assert mp.grad(lambda x: scaled(x, 3))(1.0).item() == 9
+    with pytest.raises(mp.ArgumentError, match="nondiff_argnums"):
+        mp.custom_vjp(mp.sin, nondiff_argnums=(1,))(mp.ones(2))
+
+
+@eagerly_and_compiled
+def test_recomputed_operands_of_control_flow_get_their_gradients(run):
+    def total(x):
+        y, z = mp.sin(x), mp.cos(x)
+        looped = mp.scan(lambda c, entry: (c + entry * z.sum(), None), 0.0, y)[0]
+        return looped + mp.cond(x.sum() > 0, lambda y: (y * z).sum(), lambda y: y.sum(), y)
+
+    x = distinct(5, low=0.5)
+    expected = np.cos(x) * np.cos(x).sum() - np.sin(x) * np.sin(x).sum() + np.cos(2 * x)
+    close(run(mp.grad(mp.recompute(total)))(cut(x)), expected)
+
+
+@eagerly_and_compiled
+def test_carries_off_the_gradients_path_are_not_differentiated(run):
+    def power(w):
+        def step(carry, _):
+            product, delayed, unused, scale = carry
+            scale = mp.while_loop(lambda s: s < 5, lambda s: s * w.detach(), scale)
+            return (delayed * scale, product * w, mp.sqrt(w - 2), scale), None
+
+        one = mp.ones((), mp.float64)
+        return mp.scan(step, (one, one, w, one), length=4)[0][0]
+
+    assert run(mp.grad(power))(np.array(2.0)).item() == 64 * 2 * 2
+
+
+@eagerly_and_compiled
+def test_a_body_that_calls_backward_has_a_gradient_or_says_why_not(run):
+    w = mp.nn.Parameter(np.float64(2))
+
+    def slope(trains):
+        def step(c, _):
+            (w * w).backward()
+            if trains:
+                mp.assign(w, w - w.grad)
+            w.grad = None
+            return c * 3, None
+
+        return run(mp.grad(lambda x: mp.scan(step, x, length=2)[0]))(np.array(1.0)).item()
+
+    assert slope(trains=False) == 9
+    with pytest.raises(mp.GradientError, match="put that tensor in the carry"):
+        slope(trains=True)
+
+
+@eagerly_and_compiled
+def test_a_body_that_changes_python_state_is_refused_and_undone(run):
+    class Counting(mp.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    module, best, total = Counting(), {"x": mp.zeros(())}, mp.zeros(())
+
+    def add(c):
+        nonlocal total
+        total = total + c
+        return c + 1
+
+    for program, name in [
+        (lambda x: mp.scan(lambda c, _: (module(c), None), x, length=3)[0], "Counting.calls"),
+        (lambda x: mp.while_loop(lambda c: c < 3, add, x), "the variable total"),
+        (lambda x: mp.cond(x > 9, lambda: best.update(x=x), lambda: None), "a dict"),
+    ]:
+        with pytest.raises(mp.TraceError, match=f"changes {name}"):
+            run(program)(mp.ones(()))
+    assert (module.calls, best["x"].item(), total.item()) == (0, 0, 0)
+
+
+def test_jit_follows_the_attributes_that_only_a_body_reads():
+    layer = mp.nn.Module()
+    layer.scale, layer.shift = 2, mp.zeros(())
+    f = mp.jit(lambda x: mp.scan(lambda c, _: (c * layer.scale + layer.shift, None), x, length=2)[0])
+    assert f(mp.ones(())).item() == 4
+    layer.shift = mp.ones(())
+    assert f(mp.ones(())).item() == 7
+    layer.scale = 3
+    assert f(mp.ones(())).item() == 13
+
+
+def test_a_body_may_assign_to_a_tensor_made_under_jit():
+    def total(x):
+        found = mp.zeros((), mp.float64)
+        mp.scan(lambda _, entry: (None, mp.assign(found, found + entry)), None, x)
+        return found + 0
+
+    gc.disable()
+    try:
+        close(mp.jit(total)(cut(distinct(4))), distinct(4).sum())
+    finally:
+        gc.enable()
+
+
+@eagerly_and_compiled
+def test_numbers_take_the_dtype_of_their_counterparts_and_dicts_match_by_key(run):
+    def chosen(x):
+        return mp.cond(x > 0, lambda: {"a": x, "b": 0.1}, lambda: {"b": 2 * x, "a": 0})
+
+    found = [[(y := run(chosen)(np.array(x)))["a"].item(), y["b"].item()] for x in (3.0, -3.0)]
+    assert found == [[3, 0.1], [0, -6]]
+    shifted = run(lambda xs: mp.scan(lambda c, x: ((x, c[0], c[1] + c[2], 0.5), None), (0, 0, 0, xs[0]), xs)[0])
+    last = shifted(cut(np.float16([1.5, 2, 3])))
+    assert [(x.item(), x.dtype) for x in last] == [(x, mp.float16) for x in (3, 2, 1.5, 0.5)]
+    _, pullback = mp.vjp(lambda x: {"a": x, "b": 2 * x}, 1.0)
+    assert pullback({"b": 1.0, "a": 0.0})[0].item() == 2
