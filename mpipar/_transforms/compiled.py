@@ -23,7 +23,7 @@ from mpipar._runtime.state import ResidentValue, copy_on_write
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._tensor.host import from_whole
 from mpipar._tensor.tensor import Tensor, read, wrap
-from mpipar._transforms import trees
+from mpipar._transforms import objects, trees
 from mpipar._transforms.guards import tensor_signature
 from mpipar._transforms.journal import Cell
 from mpipar._transforms.python_state import Access, PythonState
@@ -52,6 +52,12 @@ class _Found(NamedTuple):
     """Among the same leaves: an object that the call was given or reached."""
 
     position: int
+
+
+class _Made(NamedTuple):
+    """Among the same leaves: an object that the function made around tensors, and that each call makes anew."""
+
+    number: int
 
 
 class Compiled:
@@ -95,14 +101,27 @@ class Compiled:
         """Make results of the tensors that the function returned or stored. Gives their numbers by their ids."""
         self.results: list[Value] = []
         self._classes: list[type] = []
+        self._made: list[tuple[type, Any]] = []
         numbers: dict[int, int] = {}
+        made: dict[int, _Made] = {}
+
+        def is_found(item: Any) -> bool:
+            return state.position(item) is not None
+
+        def holds_results(item: Any) -> bool:
+            inside = objects.reachable(item, is_found) if objects.fields(item) else ()
+            return any(isinstance(x, Tensor) and (is_found(x) or x._value.trace is trace) for x in inside)
 
         def source(leaf: Any, is_stored: bool) -> Any:
             position = state.position(leaf)
             if position is not None and (is_stored or not isinstance(leaf, Tensor)):
                 return _Found(position)
             if not isinstance(leaf, Tensor):
-                return leaf
+                if id(leaf) not in made and holds_results(leaf):
+                    made[id(leaf)] = _Made(number := len(made))
+                    self._made.append((type(leaf), None))
+                    self._made[number] = type(leaf), template(objects.fields(leaf), True)
+                return made.get(id(leaf), leaf)
             value = read(leaf)
             if is_stored and trace.has_reached(leaf):
                 return leaf
@@ -119,7 +138,7 @@ class Compiled:
 
         def template(tree: Any, is_stored: bool) -> tuple[trees.Structure, list[Any]]:
             leaves: list[Any] = []
-            structure = trees.flatten(tree, leaves, lambda node: state.position(node) is not None)
+            structure = trees.flatten(tree, leaves, is_found)
             return structure, [source(leaf, is_stored) for leaf in leaves]
 
         self._stores = [(write.put, write.holder, write.key, template(write.value, True)) for write in state.writes]
@@ -253,13 +272,15 @@ class Compiled:
         if self._is_plain:
             return wrap(results[0])
         tensors = [wrap(value, cls) for value, cls in zip(results, self._classes)]
+        made = [objects.builtin_base(cls).__new__(cls) for cls, _ in self._made]
+        sources: dict[type, list[Any]] = {_Result: tensors, _Found: found, _Made: made}
 
         def filled(structure: trees.Structure, leaves: list[Any]) -> Any:
-            return structure.unflatten(
-                tensors[x.number] if type(x) is _Result else found[x.position] if type(x) is _Found else x
-                for x in leaves
-            )
+            return structure.unflatten([sources[type(x)][x[0]] if type(x) in sources else x for x in leaves])
 
+        for item, (_, template) in zip(made, self._made):
+            for name, value in filled(*template).items():
+                objects.put_attribute(item, name, value)
         for put, position, key, template in self._stores:
             put(found[position], key, filled(*template))
         return filled(*self._returned)

@@ -4,8 +4,9 @@ Each guard fetches one object from an earlier one, starting at the call's argume
 The list of all fetched objects is also how a call finds its tensors, and the objects that it must write to.
 """
 
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +92,11 @@ def closure_variable(function: Any, index: int) -> Any:
         return ABSENT
 
 
+def entry(mapping: Any, key: Any) -> Any:
+    """An entry of a dict whose keys may not have been checked."""
+    return dict.get(mapping, key, ABSENT)
+
+
 def given(_: Any, value: Any) -> Any:
     """An object that the guard itself holds, since no path to it is known."""
     return value
@@ -120,6 +126,35 @@ def has_contents(value: Any, copy: np.ndarray) -> bool:
 def has_keys(value: Any, expected: tuple[Any, list[Any]]) -> bool:
     """Whether `value` is a dict of this class with these keys, in order."""
     return type(value) is expected[0] and list(value) == expected[1]
+
+
+def has_typed_keys(value: Any, expected: tuple[Any, list[Any]]) -> bool:
+    """The same for keys that may be equal and yet differ, as 1 and 1.0 do."""
+    return type(value) is expected[0] and _are_equal(value, expected[1])
+
+
+def has_entries(value: Any, copy: Any) -> bool:
+    """Whether `value` is a container of this class with the same objects, or equal values, in the same order."""
+    is_equal_so_far = type(value) is type(copy) and _are_equal(value, copy)
+    return is_equal_so_far and (not isinstance(copy, dict) or _are_equal(value.values(), copy.values()))
+
+
+def _are_equal(values: Any, expected: Any) -> bool:
+    if len(values) != len(expected):
+        return False
+    return all(map(operator.is_, values, expected)) or all(map(_is_equal_value, values, expected))
+
+
+def _is_equal_value(value: Any, expected: Any) -> bool:
+    is_value = isinstance(expected, Hashable) and not isinstance(expected, Tensor)
+    if type(value) is type(expected) is tuple:
+        return _are_equal(value, expected)
+    return is_equal(value, expected) if is_value else value is expected
+
+
+def is_same_and_as_long(value: Any, expected: tuple[Any, int]) -> bool:
+    """Whether `value` is this very container, and still of this length."""
+    return value is expected[0] and len(value) == expected[1]
 
 
 def has_length(value: Any, expected: tuple[Any, int]) -> bool:

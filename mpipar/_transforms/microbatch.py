@@ -16,6 +16,7 @@ from mpipar._partition.layouts import laid_out_like
 from mpipar._tensor.operands import as_tensor, as_value
 from mpipar._tensor.registry import OPERATORS
 from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._transforms.objects import reachable
 from mpipar._transforms.trees import flatten, unflatten
 from mpipar._transforms.wrappers import Wrapper
 
@@ -44,7 +45,7 @@ def microbatch(
 
     def in_pieces(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        structure = flatten(args, leaves)
+        structure = flatten(args, leaves, _holds_no_batch)
         batches = {i: as_tensor(x) for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray)}
         pieces = _count(list(batches.values()), n)
         call = next_serial()
@@ -61,6 +62,11 @@ def microbatch(
         return unflatten(shape, [_combined(members, rows, combine) for members in zip(*results, strict=True)])
 
     return Wrapper(fn, "microbatch", in_pieces)
+
+
+def _holds_no_batch(node: Any) -> bool:
+    """Such a container is passed as itself, so that what the function writes to it reaches its owner."""
+    return not any(isinstance(x, Tensor | np.ndarray) for x in reachable(node))
 
 
 def _count(batches: Sequence[Tensor], n: int) -> int:

@@ -4,18 +4,15 @@ It starts from the arguments and from the variables that the function names. Con
 other objects attribute by attribute as they are read. Modules are followed however the function reaches them.
 """
 
-import argparse
 import copy
 import dataclasses
-import dis
 import enum
 import functools
 import inspect
 import operator
-import sys
 import types
 import weakref
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -26,14 +23,14 @@ from mpipar._base.errors import DTypeError
 from mpipar._base.location import is_library_file
 from mpipar._tensor.tensor import Tensor
 from mpipar._transforms import guards as g
-from mpipar._transforms import trees
+from mpipar._transforms import objects, trees, variables
 from mpipar._transforms.guards import ABSENT, Guard
 from mpipar._transforms.interception import Stateful, intercepted, listening
 
-_PLAIN = (int, float, complex, str, bytes, np.generic, type(None), enum.Enum)
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _LONG = 64
 """A longer container of plain values is compared as a whole."""
+_LARGE = 4096
+"""A container that is no argument, with more objects inside and no tensor, is known by its identity and length."""
 
 
 class Access(enum.Enum):
@@ -94,6 +91,9 @@ class PythonState:
         self._made: dict[int, Any] = {}
         self._places: dict[tuple[int, Any], _Place] = {}
         self._assigned: set[tuple[int, Any]] = set()
+        self._reads: Counter[tuple[int, Any]] = Counter()
+        """For each attribute, how many more times it was read than set. A counter that is only counted has 0."""
+        self._uses: dict[tuple[int, Any], variables.Use] = {}
         self._sizes: list[int] = []
         self._hooks = ExitStack()
         self._package: str | None = None
@@ -111,7 +111,7 @@ class PythonState:
     def enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Follow the roots of a call, and return the arguments to make it with."""
         self.found[: g.FUNCTION + 1] = args, kwargs, function
-        self._package = _package_of(function)
+        self._package = objects.package_of(function)
         with listening(None):
             self._add(_itself, g.ARGS, None, g.has_length, (tuple, len(args)), args, "the number of arguments")
             self._add(_itself, g.KWARGS, None, g.has_keys, (dict, [*kwargs]), kwargs, "the keywords")
@@ -132,7 +132,7 @@ class PythonState:
 
     def containers(self) -> list[int]:
         """The positions of the mutable objects that are known by their contents, and not by identity."""
-        by_contents = g.has_keys, g.has_length, g.has_type
+        by_contents = g.has_keys, g.has_typed_keys, g.has_length, g.has_type, g.has_entries, g.has_contents
         return [at for at in set(self._positions.values()) if self._guards[at].test in by_contents]
 
     def created(self, holder: Any) -> None:
@@ -141,30 +141,35 @@ class PythonState:
 
     def reading(self, holder: Any, name: str) -> None:
         """Guard an attribute on its first use."""
-        if name == "__class__" or (id(holder), name) in self._places or not self._follows(holder):
+        if name == "__class__" or not self._follows(holder):
+            return
+        self._reads[id(holder), name] += 1
+        if (id(holder), name) in self._places:
             return
         position, access, before = self._followed[id(holder)]
         label, declared = f"{self._names[position]}.{name}", inspect.getattr_static(type(holder), name, None)
         if name == "__dict__":
             if position not in self._sizes:
                 self._sizes.append(position)
-                for key in [key for key, value in before.items() if value is None or not isinstance(value, _PLAIN)]:
+                for key in [key for key, value in before.items() if value is None or not objects.is_plain(value)]:
                     self.reading(holder, key)
         elif isinstance(declared, property):
-            self._follow_function(declared.fget, position)
-        elif _is_stored(holder, name):
-            self._watch(position, name, g.attribute, _put_attribute, label, access)
-        elif type(holder).__dictoffset__ and not inspect.isdatadescriptor(declared):
-            self._watch(position, name, g.own_attribute, _put_attribute, label, access)
-            self._follow_function(declared, position)
+            self._follow_methods(holder, name, position)
+        elif objects.is_stored(holder, name):
+            self._watch(position, name, g.attribute, objects.put_attribute, label, access)
+        elif not inspect.isdatadescriptor(declared):
+            if type(holder).__dictoffset__:
+                self._watch(position, name, g.own_attribute, objects.put_attribute, label, access)
+            self._follow_methods(holder, name, position)
 
     def writing(self, holder: Any, name: str) -> None:
         """Keep the old value of an attribute. One that is set before it is read needs no guard."""
         if self._follows(holder) and not isinstance(inspect.getattr_static(type(holder), name, None), property):
             position, access, _ = self._followed[id(holder)]
             self._assigned.add((id(holder), name))
-            old = _own(holder, name)
-            place = _Place(holder, position, name, _own, _put_attribute, old, old, None, access)
+            self._reads[id(holder), name] -= 1
+            old = objects.own(holder, name)
+            place = _Place(holder, position, name, objects.own, objects.put_attribute, old, old, None, access)
             self._places.setdefault((id(holder), name), place)
 
     def _follows(self, holder: Any) -> bool:
@@ -198,12 +203,19 @@ class PythonState:
             if shown is not item:
                 self.stand_ins[position] = shown
             return shown
-        if isinstance(item, dict | list | tuple | deque):
+        if isinstance(item, objects.CONTAINERS):
             return self._visit_container(item, guard, access, replaceable)
-        if isinstance(item, _PLAIN) or item is ABSENT:
+        if objects.is_plain(item) or item is ABSENT:
             guard(g.is_equal, item)
-        elif isinstance(item, np.ndarray):
-            guard(*((g.has_contents, item.copy()) if item.nbytes <= g.COMPARED_BYTES else _identity(item)))
+        elif isinstance(item, np.ndarray) and item.nbytes > g.COMPARED_BYTES:
+            guard(*_identity(item))
+        elif isinstance(item, objects.FLAT):
+            before = objects.contents(item)
+            position = guard(g.has_contents if isinstance(item, np.ndarray) else g.is_equal, before)
+            self._positions[id(item)] = position
+            self._keep_contents(item, position, before, before, access)
+        elif isinstance(item, types.MappingProxyType):
+            self._visit(_copied, guard(g.has_type, type(item)), None, name, access, replaceable=False)
         elif isinstance(item, types.MethodType | functools.partial | types.SimpleNamespace):
             position = guard(g.has_type, type(item))
             for part in _PARTS[next(kind for kind in _PARTS if isinstance(item, kind))]:
@@ -215,30 +227,37 @@ class PythonState:
 
     def _visit_container(self, item: Any, guard: Callable[..., int], access: Access, replaceable: bool) -> Any:
         entries = trees.items(item)
-        if len(entries) > _LONG and type(item) in (dict, list, tuple) and all(map(_is_plain, entries.values())):
-            position, shown = guard(g.is_equal, copy.copy(item)), entries
+        is_long = len(entries) > _LONG
+        if is_long and access is not Access.ARGUMENT and _is_large_data(item):
+            position, shown = guard(g.is_same_and_as_long, (item, len(item))), entries
+        elif is_long and type(item) in (dict, list, tuple) and all(map(objects.is_plain, entries.values())):
+            position, shown = guard(g.has_entries, copy.copy(item)), entries
         else:
-            shape = (g.has_keys, [*item]) if isinstance(item, dict) else (g.has_length, len(item))
-            position, shown = guard(shape[0], (type(item), shape[1])), {}
+            position, shown = guard(*_shape(item)), {}
         if not isinstance(item, tuple):
             self._positions[id(item)] = position
+        fetch = g.entry if access is Access.VARIABLE and isinstance(item, dict) else operator.getitem
         for key in entries if shown is not entries else ():
             label = f"{self._names[position]}[{key!r}]"
-            shown[key] = self._visit(operator.getitem, position, key, label, access, replaceable)
+            shown[key] = self._visit(fetch, position, key, label, access, replaceable)
         if isinstance(item, tuple):
-            return item if _are_same(shown, entries) else trees.with_items(item, shown.values())
+            return item if objects.are_same_contents(shown, entries) else trees.with_items(item, shown.values())
         for key in entries:
             if shown[key] is not entries[key]:
                 trees.put_item(item, key, shown[key])
-        self._places[id(item), None] = _Place(item, position, None, _items, _refill, entries, shown, position, access)
-        if _is_open(type(item)) and type(item).__dictoffset__ and vars(item) is not item:
+        self._keep_contents(item, position, entries, shown, access)
+        if objects.is_open(type(item)) and type(item).__dictoffset__ and vars(item) is not item:
             self._follow_attributes(item, position, access)
         return item
+
+    def _keep_contents(self, item: Any, position: int, original: Any, shown: Any, access: Access) -> None:
+        get, put = objects.contents, objects.put_contents
+        self._places[id(item), None] = _Place(item, position, None, get, put, original, shown, position, access)
 
     def _visit_object(self, item: Any, guard: Callable[..., int], access: Access) -> None:
         """Dataclasses and other objects without a hash are known by their class and the attributes that are read."""
         cls = type(item)
-        is_open = isinstance(item, Stateful) or _is_open(cls)
+        is_open = isinstance(item, Stateful) or objects.is_open(cls)
         if isinstance(item, Stateful):
             position, access = guard(*_identity(item)), Access.STATE
         elif is_open and (trees.is_record(item) or cls.__hash__ is None):
@@ -247,13 +266,13 @@ class PythonState:
             raise DTypeError(f"arguments of a jitted function must be tensors, arrays or hashable, not {cls.__name__}")
         else:
             has_equality = cls.__eq__ is not object.__eq__
-            position = guard(*((g.is_equal, _snapshot(item)) if has_equality else _identity(item)))
+            position = guard(*((g.is_equal, item) if has_equality else _identity(item)))
             access = Access.STATE if access is Access.ARGUMENT else access
         if is_open or isinstance(item, types.FunctionType):
             self._positions[id(item)] = position
         if is_open and id(item) not in self._made:
             self._follow_attributes(item, position, access)
-            self._follow_function(inspect.getattr_static(cls, "__call__", None), position)
+            self._follow_methods(item, "__call__", position)
         elif self._is_users(item):
             self._follow_variables(item, position)
         elif callable(item) and "__wrapped__" in getattr(item, "__dict__", ()):
@@ -267,29 +286,34 @@ class PythonState:
             for field in dataclasses.fields(item):
                 self.reading(item, field.name)
 
-    def _follow_function(self, function: Any, parent: int) -> None:
-        """A method of an object's class."""
-        if id(function) not in self._positions and self._is_users(function):
-            self._visit(g.given, parent, function, function.__name__, Access.VARIABLE)
+    def _follow_methods(self, item: Any, name: str, position: int) -> None:
+        for function in objects.methods(type(item), name):
+            if id(function) not in self._positions and self._is_users(function):
+                self._visit(g.given, position, function, function.__name__, Access.VARIABLE)
 
     def _is_users(self, function: Any) -> bool:
         """Whether the variables of `function` are followed: it is no library's, but for that of the traced function."""
         if not isinstance(function, types.FunctionType) or self._package is None:
             return False
         package = str(function.__globals__.get("__name__")).partition(".")[0]
-        return not is_library_file(function.__code__.co_filename) or package == self._package != _package_of(Tensor)
+        is_beside_it = package == self._package != objects.package_of(Tensor)
+        return is_beside_it or not is_library_file(function.__code__.co_filename)
 
     def _follow_variables(self, function: Any, position: int) -> None:
         code = function.__code__
-        variables: list[tuple[Any, Any, Any, str]]
-        variables = [(g.closure_variable, _put_closure, index, name) for index, name in enumerate(code.co_freevars)]
-        variables += [(g.global_variable, _put_global, name, name) for name in _global_names(code)]
-        for get, put, key, name in variables:
+        for (name, is_global), use in variables.uses(code).items():
+            key: Any = name if is_global else code.co_freevars.index(name)
+            get: g.Fetch = g.global_variable if is_global else g.closure_variable
             value = get(function, key)
             is_builtin = value is ABSENT and name in function.__builtins__
             if not is_builtin and not isinstance(value, types.ModuleType | type):
-                owner = function.__globals__ if get is g.global_variable else function.__closure__[key]
-                self._watch(position, key, get, put, name, Access.VARIABLE, (id(owner), name))
+                entry = id(function.__globals__ if is_global else function.__closure__[key]), name
+                self._uses[entry] = self._uses.get(entry, use) | use
+                put = objects.put_global if is_global else objects.put_closure
+                self._watch(position, key, get, put, name, Access.VARIABLE, entry)
+        for name, defaults in ("__defaults__", function.__defaults__), ("__kwdefaults__", function.__kwdefaults__):
+            if not all(map(objects.is_plain, trees.items(defaults).values())):
+                self._visit(getattr, position, name, f"{function.__name__}.{name}", Access.VARIABLE, replaceable=False)
 
     def _watch(
         self, position: int, key: Any, get: g.Fetch, put: Any, name: str, access: Access, entry: Any = None
@@ -298,7 +322,7 @@ class PythonState:
         holder, guard = self.found[position], len(self.found)
         entry = entry or (id(holder), key)
         if entry not in self._places:
-            stored = _own if put is _put_attribute else get
+            stored = objects.own if put is objects.put_attribute else get
             original = stored(holder, key)
             place = self._places[entry] = _Place(holder, position, key, stored, put, original, original, guard, access)
             shown = self._visit(get, position, key, name, access)
@@ -309,24 +333,31 @@ class PythonState:
     def _undo(self, is_used: Callable[[Tensor], bool]) -> None:
         self._note_direct_writes()
         needed = self._ancestors([at for at, x in self.stand_ins.items() if is_used(x)] + self._followed_modules())
+        side_effects = []
         for entry, place in reversed(self._places.items()):
-            final = place.get(place.holder, place.key)
-            is_changed = not _are_same(final, place.shown) if place.get is _items else final is not place.shown
+            final, is_contents = place.get(place.holder, place.key), place.get is objects.contents
+            is_changed = not objects.are_same_contents(final, place.shown) if is_contents else final is not place.shown
             if not is_changed and entry not in self._assigned:
                 if place.shown is not place.original:
                     place.put(place.holder, place.key, place.original)
-            elif place.guard not in needed and self._is_side_effect(entry, place, final):
-                if place.get is _items:
+            elif self._is_side_effect(entry, place, final, needed):
+                side_effects.append((place, final))
+                if is_contents and isinstance(final, dict):
                     originals = {id(x): self.found[at] for at, x in self.stand_ins.items()}
-                    _refill(place.holder, None, {key: originals.get(id(x), x) for key, x in final.items()})
-                self._unguard(place.guard)
+                    trees.refill(place.holder, {key: originals.get(id(x), x) for key, x in final.items()})
             else:
+                if is_contents and (guard := self._guards[place.position]).test is g.is_same_and_as_long:
+                    before = copy.copy(place.holder)  # the write replaces all entries, so it depends on them all
+                    trees.refill(before, place.original)
+                    self._guards[place.position] = guard._replace(test=g.has_entries, expected=before)
                 self.writes.append(Write(place.put, place.position, place.key, final))
                 place.put(place.holder, place.key, place.original)
         self.writes.reverse()
         for position in self._sizes:
             own, name = vars(self.found[position]), f"the attributes of {self._names[position]}"
             self._add(getattr, position, "__dict__", g.has_length, (type(own), len(own)), own, name)
+        needed |= self._ancestors([write.holder for write in self.writes])
+        self._unguard({*self._unread_entries(), *(at for x in side_effects for at in self._outdated(*x))} - needed)
 
     def _note_direct_writes(self) -> None:
         """Find what was written to `vars(holder)` itself."""
@@ -334,19 +365,65 @@ class PythonState:
             holder = self.found[position]
             for name in [*before, *vars(holder)] if position in self._sizes else ():
                 old = before.get(name, ABSENT)
-                place = _Place(holder, position, name, _own, _put_attribute, old, old, None, access)
+                place = _Place(holder, position, name, objects.own, objects.put_attribute, old, old, None, access)
                 self._places.setdefault((identity, name), place)
 
-    def _is_side_effect(self, entry: tuple[int, Any], place: _Place, final: Any) -> bool:
+    def _is_side_effect(self, entry: tuple[int, Any], place: _Place, final: Any, needed: set[int]) -> bool:
         """Whether a change is a counter, a log or a cache of the function, which is made only while tracing."""
         declared = inspect.getattr_static(type(place.holder), str(place.key), None)
         is_cache = isinstance(declared, functools.cached_property) and entry not in self._assigned
         if place.access is not Access.VARIABLE and not is_cache:
             return False
-        leaves: list[Any] = []
-        trees.flatten(final, leaves)
-        is_log = isinstance(place.holder, list | deque) and len(final) > len(place.original)
-        return is_log or not any(isinstance(leaf, Tensor) for leaf in leaves)
+        if isinstance(place.holder, objects.FLAT):
+            return True
+        if place.get is objects.contents:
+            if self._are_changed_entries_read(place, final, needed):
+                return False
+            final = [x for key, x in final.items() if x is not place.shown.get(key, ABSENT)]
+        elif place.guard in needed or (not is_cache and self._is_read(entry, place)):
+            return False
+        return not any(isinstance(x, Tensor) for x in objects.reachable(final))
+
+    def _are_changed_entries_read(self, place: _Place, final: dict[Any, Any], needed: set[int]) -> bool:
+        """Whether the old value of a changed entry of a container is known to be used, or has been taken out."""
+        changed = {key for key, old in place.shown.items() if final.get(key, ABSENT) is not old}
+        if not changed <= final.keys() or (not isinstance(place.holder, dict) and place.guard in needed):
+            return True
+        uses = [use for entry, use in self._uses.items() if self._places[entry].original is place.holder]
+        read = [key for at, key in self._entries(place.position) if at in needed]
+        return not changed.isdisjoint([*read, *(key for use in uses for key in use.read_keys)])
+
+    def _is_read(self, entry: tuple[int, Any], place: _Place) -> bool:
+        """Whether the old value of a variable or an attribute may have been used for more than counting."""
+        if entry in self._uses:
+            return self._uses[entry].is_read
+        return place.guard is not None and (self._reads[entry] > 0 or type(place.original) not in (int, float))
+
+    def _entries(self, position: int) -> list[tuple[int, Any]]:
+        """The position and key of each guarded entry of a container."""
+        return [(at, x.key) for at, x in self._guards.items() if x.parent == position and x.fetch is g.entry]
+
+    def _outdated(self, place: _Place, final: Any) -> list[int]:
+        """The guards that a side effect breaks. The other entries of a dict may be settings, and stay guarded."""
+        if place.get is not objects.contents or not isinstance(place.holder, dict):
+            return [] if place.guard is None else [place.guard]
+        self._allow_any_keys(place.position)
+        return [at for at, key in self._entries(place.position) if final.get(key, ABSENT) is not place.shown[key]]
+
+    def _unread_entries(self) -> list[int]:
+        """The other entries of each dict that is only in a variable, and only used as in `state["w"]`."""
+        unread, whole = [], {*(write.holder for write in self.writes), *(at for pair in self.aliases for at in pair)}
+        for entry, use in self._uses.items():
+            at = self._places[entry].guard
+            if at is None or at in whole or use.escapes:
+                continue
+            if self._guards[at].test is g.has_keys and type(self.found[at]) is dict:
+                self._allow_any_keys(at)
+                unread += [position for position, key in self._entries(at) if key not in use.keys]
+        return unread
+
+    def _allow_any_keys(self, position: int) -> None:
+        self._guards[position] = self._guards[position]._replace(test=g.has_type, expected=type(self.found[position]))
 
     def _followed_modules(self) -> list[int]:
         modules = [at for at, _, _ in self._followed.values() if isinstance(self.found[at], Stateful)]
@@ -360,11 +437,10 @@ class PythonState:
                 position = self._guards[position].parent
         return found
 
-    def _unguard(self, top: int | None) -> None:
-        """Drop the guard at a position, and those that start from it."""
-        dropped = {top}
-        for position, guard in self._guards.items() if top is not None else ():
-            if position == top or guard.parent in dropped:
+    def _unguard(self, dropped: set[int]) -> None:
+        """Drop the guards at some positions, and those that start from them."""
+        for position, guard in self._guards.items():
+            if position in dropped or guard.parent in dropped:
                 dropped.add(position)
                 self._guards[position] = Guard(g.anything, g.ARGS, None, g.anything, None)
                 self.stand_ins.pop(position, None)
@@ -379,29 +455,20 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _package_of(item: Any) -> str:
-    return str(getattr(item, "__module__", None)).partition(".")[0]
+def _is_large_data(container: Any) -> bool:
+    inside = list(objects.reachable(container))
+    return len(inside) > _LARGE and not any(isinstance(x, Tensor | Stateful) for x in inside)
 
 
-def _is_plain(item: Any) -> bool:
-    return isinstance(item, _PLAIN)
+def _shape(container: Any) -> tuple[g.Test, Any]:
+    if not isinstance(container, dict):
+        return g.has_length, (type(container), len(container))
+    test = g.has_keys if all(type(key) is str for key in container) else g.has_typed_keys
+    return test, (type(container), [*container])
 
 
-def _is_open(cls: type) -> bool:
-    """Whether instances are followed attribute by attribute: the class is the user's or a third party's."""
-    package, is_mutable = _package_of(cls), cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-    if not is_mutable or issubclass(cls, type):
-        return False
-    is_ours = package == _package_of(Tensor) or package in sys.stdlib_module_names
-    return not is_ours or cls is argparse.Namespace or dataclasses.is_dataclass(cls) or package == "collections"
-
-
-def _is_stored(holder: Any, name: str) -> bool:
-    """Whether an attribute is data of the instance or its class, and not computed or a method."""
-    declared = inspect.getattr_static(type(holder), name, ABSENT)
-    if _own(holder, name) is not ABSENT or isinstance(declared, types.MemberDescriptorType):
-        return True
-    return declared is not ABSENT and not hasattr(type(declared), "__get__")
+def _copied(mapping: Any, _: Any) -> dict[Any, Any]:
+    return dict(mapping)
 
 
 def _identity(item: Any) -> tuple[g.Test, Any]:
@@ -414,57 +481,5 @@ def _likeness(item: Any) -> tuple[g.Test, Any]:
     return g.is_array_like, (type(item), item.shape, item.dtype)
 
 
-def _snapshot(item: Any) -> Any:
-    return copy.copy(item) if isinstance(item, set | bytearray) else item
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals that `code`, or a function inside it, reads or writes."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    names += [name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _global_names(inner)]
-    return tuple(dict.fromkeys(names))
-
-
-def _are_same(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
-    return list(a) == list(b) and all(map(operator.is_, a.values(), b.values()))
-
-
 def _itself(item: Any, _: Any) -> Any:
     return item
-
-
-def _own(holder: Any, name: str) -> Any:
-    """What the instance itself stores under `name`, in its dict or a slot."""
-    if isinstance(inspect.getattr_static(type(holder), name, None), types.MemberDescriptorType):
-        return getattr(holder, name, ABSENT)
-    return vars(holder).get(name, ABSENT) if type(holder).__dictoffset__ else ABSENT
-
-
-def _put_attribute(holder: Any, name: str, value: Any) -> None:
-    if value is not ABSENT:
-        object.__setattr__(holder, name, value)
-    elif _own(holder, name) is not ABSENT:
-        object.__delattr__(holder, name)
-
-
-def _put_global(function: Any, name: str, value: Any) -> None:
-    if value is ABSENT:
-        function.__globals__.pop(name, None)
-    else:
-        function.__globals__[name] = value
-
-
-def _put_closure(function: Any, index: int, value: Any) -> None:
-    if value is ABSENT:
-        del function.__closure__[index].cell_contents
-    else:
-        function.__closure__[index].cell_contents = value
-
-
-def _items(container: Any, _: Any) -> dict[Any, Any]:
-    return trees.items(container)
-
-
-def _refill(container: Any, _: Any, entries: dict[Any, Any]) -> None:
-    trees.refill(container, entries)

@@ -104,6 +104,10 @@ def substituted(tree: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
     def visit(node: Any) -> Any:
         if not isinstance(node, dict | list | tuple | deque) and not is_record(node):
             return function(node)
+        if id(node) in seen:
+            return node
+        if not isinstance(node, tuple):
+            seen.add(id(node))
         changed = {key: (old, new) for key, old in items(node).items() if (new := visit(old)) is not old}
         if changed and isinstance(node, tuple):
             return with_items(node, [changed[at][1] if at in changed else old for at, old in enumerate(node)])
@@ -116,6 +120,7 @@ def substituted(tree: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
                 undo.callback(_put_back, attributes, object.__setattr__, node, name, old, new)
         return node
 
+    seen: set[int] = set()
     with ExitStack() as undo:
         yield visit(tree)
 

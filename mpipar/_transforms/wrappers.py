@@ -3,7 +3,7 @@
 import copy
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mpipar._base.errors import DTypeError
@@ -45,6 +45,18 @@ class Wrapper:
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value) if unwrapped(self) is self else setattr(unwrapped(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name) if unwrapped(self) is self else delattr(unwrapped(self), name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__wrapped__)
 
     def __getitem__(self, index: Any) -> Any:
         return self.__wrapped__[index]

@@ -1,3 +1,4 @@
+import queue
 import tracemalloc
 
 import numpy as np
@@ -210,14 +211,14 @@ def test_the_gradient_of_a_jitted_dropout_uses_the_same_mask():
 def test_what_cannot_be_traced_says_so():
     with pytest.raises(mp.TraceError, match=r"test_jit.py:\d+.*control flow"):
         mp.jit(lambda x: x if x.sum() > 0 else -x)(np.ones(2))
-    leaked = []
-    mp.jit(lambda x: leaked.append(x * 2))(np.ones(2))
+    leaked = queue.SimpleQueue()
+    mp.jit(lambda x: leaked.put(x * 2))(np.ones(2))
     with pytest.raises(mp.TraceError, match="return it from the jitted function"):
-        leaked[0] + 1
+        leaked.get() + 1
     with pytest.raises(mp.TraceError, match="outlives the call"):
-        mp.jit(lambda: leaked.append(mp.assign(mp.zeros(2), 1)))()
+        mp.jit(lambda: leaked.put(mp.assign(mp.zeros(2), 1)))()
     with pytest.raises(mp.DTypeError, match="hashable"):
-        mp.jit(lambda x: x)({1, 2})
+        mp.jit(lambda x: x)({1: 2}.keys())
     outside = mp.tensor(np.ones(2), requires_grad=True) * 2
     with pytest.raises(mp.GradientError, match="computed outside"):
         mp.jit(lambda x: x.sum().backward())(outside)

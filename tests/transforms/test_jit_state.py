@@ -348,3 +348,165 @@ def test_one_rank_may_trace_again_alone_if_the_plan_stays_the_same():
     for step in range(3):
         model.verbose = mp.rank() == 0 and step == 1
         assert total(rows([1, 2, 4])).item() == 7
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted, Holder, types.SimpleNamespace, argparse.Namespace])
+def test_an_object_made_around_results_is_made_anew_by_every_call(kind):
+    model = Holder()
+
+    def make(x):
+        model.last = kind(value=x * 2, other=collections.UserDict(x=x))
+        model.last.other["owner"] = model.last
+        return model.last
+
+    make, traces = counted_jit(make)
+    made = [make(rows([k, 1])) for k in range(3)]
+    assert [(x.value.tolist(), x.other["x"].tolist()) for x in made] == [([2 * k, 2], [k, 1]) for k in range(3)]
+    assert model.last is made[2] and all(type(x) is kind and x.other["owner"] is x for x in made) and len(traces) == 1
+
+
+def test_variables_that_are_changed_and_used_are_state():
+    step, table, counter, pending, keys, is_first = 0, {"step": 0}, Plain(step=0), [1, 2, 3], [], True
+
+    def by_name(x):
+        nonlocal step
+        step += 1
+        return x * step
+
+    def by_key(x):
+        table["step"] += 1
+        return x * table["step"]
+
+    def by_attribute(x):
+        counter.step += 1
+        return x * counter.step
+
+    def by_flag(x):
+        nonlocal is_first
+        scale, is_first = 1 if is_first else 2, False
+        return x * scale
+
+    cases = by_name, by_key, by_attribute, lambda x: x * pending.pop(0), lambda x: keys.append(x) or sum(keys), by_flag
+    found = [[f(rows([1])).item() for _ in range(3)] for f in map(mp.jit, cases)]
+    assert found == [[1, 2, 3]] * 5 + [[1, 2, 2]]
+
+
+def test_counters_and_logs_are_kept_only_while_tracing_and_hide_no_setting():
+    calls, settings, counter, shapes, array = 0, {"scale": 1, "a": 0, "b": 0}, Plain(calls=0), set(), np.zeros(1)
+
+    @mp.jit
+    def scaled(x):
+        nonlocal calls
+        calls += 1
+        settings["a"] += 1
+        settings["b"] = settings["b"] + 1
+        settings["shape"] = x.shape
+        counter.calls += 1
+        array[0] += 1
+        shapes.add(x.shape)
+        return x * settings["scale"]
+
+    found = []
+    for settings["scale"] in 1, 1, 5, 5:
+        found.append(scaled(rows([2])).item())
+    assert found == [2, 2, 10, 10]
+    assert (calls, settings["a"], settings["b"], counter.calls, array[0], shapes) == (2, 2, 2, 2, 2, {(1,)})
+
+
+def test_entries_of_a_variable_that_are_not_named_do_not_trace_again():
+    state = {"w": rows([1, 2]), "scale": 1, "step": 0, "losses": []}
+    f, traces = counted_jit(lambda: state["w"].sum() * state["scale"])
+    for step in range(4):
+        state["losses"].append(f().item())
+        state.update({"step": step, "scale": 1 + (step > 0), f"saved{step}": True})
+    assert state["losses"] == [3, 3, 6, 6] and len(traces) == 2
+
+
+def test_arrays_and_sets_in_a_module_are_written_in_place():
+    model = Holder(count=(count := np.zeros(1, np.float32)), seen=(seen := set()))
+
+    @mp.jit
+    def step(x):
+        model.count += 1
+        model.seen.add(len(model.seen))
+        return x * model.count + len(model.seen)
+
+    for _ in range(2):
+        assert [step(rows([10])).item() for _ in range(3)] == [11, 22, 33]
+        assert model.count is count and count[0] == 3 and seen == {0, 1, 2}
+        count.fill(0), seen.clear()
+
+
+def test_defaults_inherited_and_static_methods_and_proxies_are_followed():
+    a, b, c, d = 1, 1, {"scale": 1}, {"scale": 1}
+
+    class Base(mp.nn.Module):
+        view = types.MappingProxyType(d)
+
+        def forward(self, x, settings=c):
+            return x * a * settings["scale"] * self.view["scale"]
+
+    class Derived(Base):
+        scale = staticmethod(lambda: b)
+
+        def forward(self, x):
+            return super().forward(x) * self.scale()
+
+    f, x = mp.jit(Derived()), rows([1])
+    assert f(x).item() == 1
+    a = 2
+    assert f(x).item() == 2
+    b = 3
+    assert f(x).item() == 6
+    c["scale"] = 5
+    assert f(x).item() == 30
+    d["scale"] = 7
+    assert f(x).item() == 210
+
+
+@pytest.mark.parametrize("make", [lambda k: [k] * 100, lambda k: {k: None}])
+def test_equal_entries_and_keys_of_other_types_are_told_apart(make):
+    f = mp.jit(lambda values: mp.tensor(list(values)))
+    assert [f(make(k)).dtype for k in (1, 1.0, True)] == [mp.int64, mp.float32, np.bool_]
+
+
+def test_large_data_is_known_by_identity_and_length_unless_it_is_written():
+    model = Holder(data=[(k, "text") for k in range(5000)], counts=[0] * 5000)
+    size = mp.jit(lambda x: x * len(model.data))
+    assert size(rows([1])).item() == 5000 and len(size._cache.entries[0].compiled.guards._guards) < 50
+    model.data.pop()
+    assert size(rows([1])).item() == 4999
+
+    @mp.jit
+    def count(x):
+        model.counts[7] += 1
+        return x * model.counts[7]
+
+    assert [count(rows([1])).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_container_that_holds_itself_passes_through_a_nested_jit():
+    tree = {"x": np.float32([1, 2])}
+    tree["all"] = tree
+    inner = mp.jit(lambda tree: tree["all"]["x"] * 2)
+    assert mp.jit(lambda: inner(tree))().tolist() == [2, 4]
+
+
+@eagerly_and_compiled
+def test_micro_batches_write_to_a_container_without_tensors(run):
+    def total(x, sizes):
+        sizes.append(len(x))
+        return x.sum()
+
+    sizes = []
+    assert run(mp.microbatch(total, 2, combine="sum"))(rows([1, 2, 4]), sizes).item() == 7 and sizes == [2, 1]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_wrapper_passes_on_length_iteration_and_deletion(wrap):
+    layers = [mp.nn.Linear(1, 1), mp.nn.Dropout(0)]
+    model = wrap(mp.nn.Sequential(*layers))
+    assert len(model) == 2 and list(model) == layers and wrap(mp.relu)
+    model.note = 1
+    del model.note
+    assert not hasattr(model, "note")
