@@ -9,6 +9,8 @@ from mpipar._ir.primitive import PRIMITIVES
 from mpipar._primitives import elementwise as e
 from mpipar._tensor.tensor import read, wrap
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.mpi
 def test_an_element_wise_primitive_is_one_declaration(monkeypatch):

@@ -5,20 +5,26 @@ import math
 
 import numpy as np
 import pytest
-from oracles import check_operator, distinct
+from oracles import check_operator, distinct, square_mesh
+from registry import ALL_PRIMITIVES
 
 import mpipar as mp
-from mpipar._ir.primitive import PRIMITIVES, Op
+from mpipar._ir import verify
+from mpipar._ir.primitive import Op
 from mpipar._partition.layouts import indices
-from mpipar._primitives import contraction, indexing, movement
+from mpipar._primitives import contraction, indexing, movement, ordering, windows
 from mpipar._primitives import elementwise as e
 from mpipar._tensor.tensor import read, wrap
+
+pytestmark = pytest.mark.quick
 
 X, Y, ROW = distinct(3, 5), distinct(3, 5, seed=1), distinct(5, seed=2)
 POSITIVE = distinct(3, 5, low=0.2)
 INTS = np.arange(15).reshape(3, 5) * 7 % 11
 INDEX = np.array([[4, 0], [2, 2], [1, 3]])
 RANGES = range(1, 3), range(4, -1, -2)
+SLIDES = (windows.Slide(size=2, stride=2, dilation=2),)
+HEADS = [distinct(2, 3, 3, 2, seed=seed) for seed in range(3)]
 
 
 def scattered(updates, index, kind="sum"):
@@ -31,6 +37,19 @@ def embedded(x):
     result = np.zeros((3, 5))
     result[1:3, 4::-2] = x
     return result
+
+
+def overlapped(x):
+    result = np.zeros((3, 7))
+    result[:, 0:5:2] += x[:, 0]
+    result[:, 2:7:2] += x[:, 1]
+    return result
+
+
+def attended(q, k, v):
+    """Causal, with a scale of 0.7."""
+    weights = np.tril(np.exp(0.7 * q @ k.swapaxes(2, 3)))
+    return weights / weights.sum(3, keepdims=True) @ v
 
 
 UNARY = {
@@ -79,6 +98,12 @@ CASES = [
     (indexing.gather, {"axis": 1}, lambda x, i: np.take_along_axis(x, i, 1), X, INDEX),
     (indexing.gather, {"axis": 0}, lambda x, i: x[i[:, 0]], X, np.array([[2], [0], [2], [1]])),
     (indexing.scatter, {"axis": 1, "shape": (3, 5), "kind": "sum"}, scattered, distinct(3, 2), INDEX),
+    (ordering.cumsum, {"axis": 1, "reverse": False}, lambda x: x.cumsum(1), X),
+    (ordering.cumsum, {"axis": 0, "reverse": True}, lambda x: x[::-1].cumsum(0)[::-1], X),
+    (ordering.argsort, {"axis": 1, "descending": False}, np.argsort, X),
+    (ordering.argsort, {"axis": 0, "descending": True}, lambda x: np.argsort(-x, 0, "stable"), INTS % 2),
+    (windows.windows, {"slides": SLIDES}, lambda x: np.stack([x[:, 0:5:2], x[:, 2:7:2]], 1), distinct(3, 7)),
+    (windows.overlap_add, {"slides": SLIDES, "shape": (3, 7)}, overlapped, distinct(3, 2, 3)),
 ]
 
 
@@ -96,12 +121,61 @@ def test_value_and_gradient(case):
     check_operator(ours, oracle, *arrays, layouts=None, compiled=int(structural))
 
 
-@pytest.mark.mpi
-def test_iota_counts_globally():
-    def ours(x):
-        return x + wrap(indices(x.shape, read(x).type.layout, 1))
+def fused_attention(*operands):
+    """The primitives are used for float32, with only the batch and the heads cut."""
+    heads = [mp.reshard(x.astype(mp.float32), square_mesh(), [mp.Shard(0), mp.Shard(1)]) for x in operands]
+    return mp.attention(*heads, causal=True, scale=0.7)
 
-    check_operator(ours, lambda x: x + np.arange(5), X, layouts=None)
+
+def running_products(x):
+    return mp.scan(lambda product, row: (product * row,) * 2, mp.ones_like(x[0]), x)[1]
+
+
+def mapped_sine(x):
+    rows = [mp.Shard(0), mp.Replicate()]
+    return mp.local_map(np.sin, rows, rows, x.shape, lambda g, x: g * np.cos(x), mesh=square_mesh())(x)
+
+
+sine = mp.custom_vjp(mp.sin)
+sine.defvjp(lambda x: (mp.sin(x), x), lambda x, g: (g * mp.cos(x),))
+
+# For primitives that cannot be called by themselves, or not so simply: a function whose graph has the primitive,
+# its oracle, the operands, and whether it has a gradient.
+PROGRAMS = {
+    "iota": (lambda x: x + wrap(indices(x.shape, read(x).type.layout, 1)), lambda x: x + np.arange(5), [X], True),
+    "threefry": (
+        lambda zeros: wrap(e.threefry(read(zeros), read(zeros))),
+        lambda zeros: zeros + np.uint64(0x99BA4EFE_6B200159),
+        [np.zeros((3, 5), np.uint64)],
+        False,
+    ),
+    "attend": (fused_attention, attended, HEADS, True),
+    "attend_gradients": (fused_attention, attended, HEADS, True),
+    "alias": (lambda x: mp.grad(lambda y: (y * y * x).sum())(x), lambda x: 2 * x * x, [X], True),
+    "rename": (lambda x: mp.sin(mp.reshard(x, x.mesh, x.placements)), np.sin, [X], True),
+    "store": (lambda x: x.T, np.transpose, [X], True),
+    "reshard": (lambda x: mp.sin(mp.reshard(x, square_mesh(), [mp.Shard(1), mp.Shard(0)])), np.sin, [X], True),
+    "custom_gradient": (sine, np.sin, [X], True),
+    "local_map": (mapped_sine, np.sin, [X], True),
+    "scan": (running_products, lambda x: x.cumprod(0), [X], True),
+    "while": (lambda x: mp.while_loop(lambda x: x.max() > 0.4, lambda x: x / 2, x), lambda x: x / 8, [X], False),
+    "cond": (lambda x: mp.cond(x.max() > 0, mp.sin, mp.cos, x), np.sin, [X], True),
+}
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_value_and_gradient_in_a_program(name, monkeypatch):
+    ours, oracle, arrays, gradients = PROGRAMS[name]
+    seen, problems = set(), verify.problems
+
+    def note(graph):
+        seen.update(node.op.name for node in graph.nodes)
+        return problems(graph)
+
+    monkeypatch.setattr(verify, "problems", note)
+    check_operator(ours, oracle, *arrays, gradients=gradients, layouts=None)
+    assert name in seen
 
 
 @pytest.mark.mpi
@@ -136,11 +210,9 @@ def test_threefry_gives_the_published_answers(key, counter, expected):
 
 
 def test_no_primitive_is_left_untested():
-    declared_here = {
-        p for module in (e, movement, contraction, indexing) for p in vars(module).values() if p in PRIMITIVES.values()
-    }
-    tested = {case[0] for case in CASES} | {movement.iota, e.threefry}
-    assert {p.name for p in declared_here - tested if p.rule is not None} == set()
+    """A new primitive needs an entry in CASES if it can be called by itself, and else one in PROGRAMS."""
+    tested = {case[0].name for case in CASES} | set(PROGRAMS)
+    assert set(ALL_PRIMITIVES) == tested
 
 
 def test_a_digest_does_not_depend_on_how_equal_parameters_are_spelled():
