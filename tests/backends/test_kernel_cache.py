@@ -15,6 +15,9 @@ from jobs import run_script
 
 from mpipar._backends.c import cache, store
 
+USUAL_CACHE = cache.directory()
+"""For jobs that test the compiler and not the cache, so that they need not build the hand-written kernels again."""
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -173,7 +176,7 @@ def test_one_rank_without_a_compiler_keeps_replicas_identical(tmp_path):
         result = mp.jit(mp.gelu)(np.linspace(-4, 4, 1000, dtype=np.float32))
         mp.tensor(result.local)  # raises unless the ranks have the same bits
     """
-    job = run_script(2, tmp_path, source, PYTHONWARNINGS="")
+    job = run_script(2, tmp_path, source, PYTHONWARNINGS="", MPIPAR_CACHE=USUAL_CACHE)
     assert (job.returncode, job.stderr.count("no-such-compiler")) == (0, 1), job.stderr
 
 
@@ -187,5 +190,5 @@ def test_generated_code_that_one_rank_cannot_compile_raises_on_all(tmp_path):
         except mp.Error as error:
             mp.print(mp.make_mesh(x=2).comm().allgather("bug in mpipar" in str(error)))
     """
-    job = run_script(2, tmp_path, source)
+    job = run_script(2, tmp_path, source, MPIPAR_CACHE=USUAL_CACHE)
     assert (job.returncode, job.stdout) == (0, "[True, True]\n"), job.stderr

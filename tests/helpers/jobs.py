@@ -14,6 +14,7 @@ MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 def job_environment(**more):
     """Without what this process's own MPI has set, which a new job would take for its own."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("PMI_", "PMIX_", "OMPI_", "PRTE_", "HYDRA_"))}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # every rank of every job would compile all of mpipar
     open_mpi = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
