@@ -54,6 +54,7 @@ def test_doctor_survives_a_missing_mpi(tmp_path):
     assert "pip install mpich" in done.stdout and "Traceback" not in done.stderr
 
 
+@pytest.mark.quick
 def test_plan_stops_an_endless_loop_and_shows_bytes_reason_and_line(tmp_path):
     done = plan(
         tmp_path,
@@ -128,6 +129,7 @@ def test_plan_takes_train_py_and_its_flags(tmp_path):
     ("words", "message"),
     [(["plan", "absent.py"], "no script"), (["plan", __file__, "--ranks", "0"], "at least 1"), ([], "required")],
 )
+@pytest.mark.quick
 def test_bad_usage(words, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(words)

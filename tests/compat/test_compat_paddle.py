@@ -9,6 +9,8 @@ from mpipar.compat import NotCoveredError, paddle
 from mpipar.compat.paddle import distributed as dist
 from mpipar.compat.paddle.nn import functional as F
 
+pytestmark = pytest.mark.quick
+
 X = distinct(4, 1, 6)
 CUBE = X.reshape(4, 2, 3)
 

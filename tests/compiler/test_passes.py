@@ -1,11 +1,14 @@
 """The compiler's passes on their own."""
 
+import pytest
 from graphs import compiled
 from oracles import kinds
 
 import mpipar as mp
 from mpipar._ir.graph import Purpose
 from mpipar._report.plan import Plan
+
+pytestmark = pytest.mark.quick
 
 
 def test_simplify_merges_folds_and_drops():

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import mpipar as mp
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What a graph can hold, and the verifier."""
 
 import numpy as np
+import pytest
 from graphs import compiled, trace
 from oracles import distinct
 
@@ -9,6 +10,8 @@ from mpipar._ir import verify
 from mpipar._ir.graph import Graph
 from mpipar._ir.printer import graph_text
 from mpipar._tensor.tensor import read
+
+pytestmark = pytest.mark.quick
 
 
 def test_dtypes_stay_in_the_graph_until_a_back_end_widens_them():

@@ -47,6 +47,7 @@ def test_one_rank_leaves_early(tmp_path, leave, what):
     assert_one_message(job, f"rank 0: {what}", "script.py:", "rank 1: all_reduce", line(tmp_path, "x.sum()"))
 
 
+@pytest.mark.quick
 def test_one_rank_is_killed(tmp_path):
     job = run_watched(2, tmp_path, "mp.barrier()\nif r == 1: os.kill(os.getpid(), 9)\nx.numpy()")
     assert job.returncode and "signal 9" in job.stdout + job.stderr
@@ -64,6 +65,7 @@ def test_an_error_of_all_ranks_is_printed_once_and_names_the_sides(tmp_path):
     assert job.stderr.count("Traceback") == 1 and "abort" not in job.stderr.lower()
 
 
+@pytest.mark.quick
 def test_one_rank_communicates_alone(tmp_path):
     job = run_watched(3, tmp_path, "if r == 0: x.numpy()\nmp.barrier()")
     where = line(tmp_path, "x.numpy"), line(tmp_path, "barrier")

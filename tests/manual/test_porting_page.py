@@ -6,6 +6,8 @@ from jobs import ROOT
 from mpipar.compat import mindspore as ms
 from mpipar.compat import paddle
 
+pytestmark = pytest.mark.quick
+
 MODULES = [ms, ms.nn, ms.ops, ms.communication, paddle, paddle.nn, paddle.nn.functional, paddle.distributed]
 
 

@@ -133,6 +133,7 @@ def test_mistakes_are_refused_before_training(folder, one_rank, flags, message, 
         script.train(script.arguments())
 
 
+@pytest.mark.quick
 def test_plan_prints_a_step_for_any_world_and_trains_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py", *map(str, SMALL), "--log", "log", "--plan"])
@@ -141,6 +142,7 @@ def test_plan_prints_a_step_for_any_world_and_trains_nothing(tmp_path, monkeypat
     assert capsys.readouterr().out.startswith("Plan for rank 0 of 16") and os.listdir() == []
 
 
+@pytest.mark.quick
 def test_train_py_uses_only_public_names():
     """import-linter sees the package, but not a script outside it."""
     nodes = list(ast.walk(ast.parse(TRAIN.read_text())))

@@ -79,6 +79,7 @@ def mesh():
 
 
 @pytest.mark.mpi
+@pytest.mark.quick
 def test_a_pretrained_model_computes_gpt2_and_is_saved_as_it_came(folder):
     with mp.record_collectives() as log:
         model = mp.models.GPT.from_pretrained(folder, mesh())

@@ -13,12 +13,14 @@ from mpipar._tensor.registry import OPERATORS
 ELSEWHERE = {"attention", "dropout"}
 
 
+@pytest.mark.quick
 def test_every_operator_has_a_case():
     assert set(OPERATORS) - {case.name for case in CASES} == ELSEWHERE
 
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("case", [case for case in CASES if case.is_smooth], ids=str)
+@pytest.mark.quick
 def test_values_and_gradients(case):
     layouts = {1: 1, 2: 2, 8: 2}.get(mp.world_size(), 4)
     with np.errstate(all="ignore"):

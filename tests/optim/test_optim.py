@@ -5,7 +5,7 @@ from oracles import close, distinct, kinds, square_mesh
 import mpipar as mp
 from mpipar import Shard
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 ARRAYS = [distinct(5, 7), distinct(7, seed=1), distinct(seed=2)]
 PLACEMENTS = [{"x": Shard(1)}, {"x": Shard(0)}, {}]
 

@@ -15,6 +15,8 @@ from mpipar._report.plan import Plan
 from mpipar._tensor.mesh import layout_from
 from mpipar._tensor.tensor import read, wrap
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.mpi
 def test_a_traced_gpt_step_is_partitioned_again_under_other_layouts():

@@ -9,6 +9,8 @@ import pytest
 import mpipar as mp
 from mpipar._report.text import rank_list
 
+pytestmark = pytest.mark.quick
+
 
 class Page(HTMLParser):
     def __init__(self, path):

@@ -10,7 +10,7 @@ from oracles import close, distinct, eagerly_and_compiled
 
 import mpipar as mp
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
 
 def cut(array):

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,8 @@ from mpipar._sharding.exchange import exchanges
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.layout import TensorType, make_layout
 from mpipar._sharding.route import route
+
+pytestmark = pytest.mark.quick
 
 WORLD = 48
 

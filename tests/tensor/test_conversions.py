@@ -9,6 +9,8 @@ from oracles import eagerly_and_compiled
 
 import mpipar as mp
 
+pytestmark = pytest.mark.quick
+
 BIG = 1e9 + 1
 
 

@@ -10,7 +10,7 @@ import mpipar as mp
 from mpipar._comm import transfer
 from mpipar._runtime import eager
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
 
 def cut(array, **options):

@@ -7,7 +7,7 @@ from oracles import check_operator, close, distinct, kinds, square_mesh
 import mpipar as mp
 from mpipar import Replicate, Shard
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
 
 def test_a_gradient_is_reduced_and_has_its_tensors_placements():

@@ -8,7 +8,7 @@ from oracles import close, distinct, kinds, square_mesh
 import mpipar as mp
 from mpipar import Shard
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
 
 def counting(function):

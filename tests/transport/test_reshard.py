@@ -7,7 +7,7 @@ from oracles import all_placements, close, distinct, kinds, place, square_mesh
 import mpipar as mp
 from mpipar import Partial, Replicate, Shard
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
 
 def meshes():
