@@ -8,9 +8,10 @@ from mpipar._ir.context import Origin, Scope
 from mpipar._ir.graph import Node, Value
 from mpipar._ir.primitive import Kind, Op
 from mpipar._machine.cost import DEFAULT_MACHINE
+from mpipar._partition.route import cost
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.layout import TensorType
-from mpipar._sharding.route import Leg, cost
+from mpipar._sharding.leg import Leg
 
 
 @dataclass(eq=False)

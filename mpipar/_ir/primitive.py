@@ -13,7 +13,7 @@ from mpipar._base.interned import Interned
 from mpipar._ir.context import now
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.layout import Shape, TensorType
-from mpipar._sharding.route import LOCAL, Leg
+from mpipar._sharding.leg import LOCAL, Leg
 from mpipar._sharding.rule import Rule
 
 Params = tuple[tuple[str, Any], ...]

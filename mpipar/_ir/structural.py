@@ -8,7 +8,7 @@ import numpy as np
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import ZEROS, Block, Kind, Op, Primitive
 from mpipar._sharding.layout import Shape
-from mpipar._sharding.route import Leg, added_pending
+from mpipar._sharding.leg import Leg, added_pending
 
 
 def unchanged(index: int, g: Value, result: Value, *operands: Value, **params: Any) -> Value:

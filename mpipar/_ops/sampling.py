@@ -12,7 +12,7 @@ from mpipar._ops import draws
 from mpipar._ops.pointwise import log
 from mpipar._ops.reductions import argmax
 from mpipar._primitives import elementwise
-from mpipar._runtime.session import session
+from mpipar._runtime.consensus import agree
 from mpipar._sharding.layout import TensorType
 from mpipar._sharding.placements import Placements
 from mpipar._tensor.mesh import ProcessMesh, layout_from
@@ -26,7 +26,7 @@ def seed(n: int) -> None:
     if not isinstance(n, Integral) or not 0 <= int(n) < 2**64:
         raise ArgumentError(f"a seed is a whole number from 0 to 2**64 - 1, not {n!r}")
     if not now.engine.records:
-        session().world.agree(hash(int(n)), "the seed", "use one seed: ranks draw different blocks of one stream")
+        agree(hash(int(n)), "the seed", "use one seed: ranks draw different blocks of one stream")
     assign_all(list(draws.stream().values()), [int(n), 0], "seed")
 
 

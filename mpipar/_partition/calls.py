@@ -12,10 +12,10 @@ from mpipar._ir.primitive import Op, Params, Primitive
 from mpipar._ir.structural import rename, reshard
 from mpipar._partition.propagate import choose_layouts
 from mpipar._partition.requests import macro
+from mpipar._partition.route import route
 from mpipar._primitives.elementwise import cast
 from mpipar._sharding.grid import Grid, contains
 from mpipar._sharding.layout import Layout, TensorType
-from mpipar._sharding.route import route
 
 
 class Partitioning(Engine):

@@ -11,12 +11,12 @@ from mpipar._partition.calls import emit, move
 from mpipar._partition.layouts import broadcast_as, gathered_along, settled
 from mpipar._partition.recording import partitioned
 from mpipar._partition.requests import macro, partition
+from mpipar._partition.route import cost
 from mpipar._partition.tape import detached
 from mpipar._primitives import control
 from mpipar._primitives.elementwise import add
 from mpipar._primitives.movement import along, concatenate, reshape, slice_
 from mpipar._sharding.layout import TensorType, make_layout
-from mpipar._sharding.route import cost
 
 _LAYOUT_ROUNDS = 3
 """How often a loop's carries may take the layouts that its body gives them, before they are resharded instead."""

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from mpipar._partition.route import cost
 from mpipar._sharding.grid import WORLD_AXIS, Grid, contains
 from mpipar._sharding.layout import Axes, Layout, TensorType, make_layout, translate
-from mpipar._sharding.route import cost
 from mpipar._sharding.rule import Factor, Factors, Result, Rule
 
 Cuts = dict[Factor, Axes]

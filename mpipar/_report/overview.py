@@ -10,7 +10,7 @@ from mpipar._compiler.simulate import Timeline, simulate
 from mpipar._report.text import byte_size, rank_list, table
 from mpipar._sharding.collective import summary
 from mpipar._sharding.exchange import bytes_received
-from mpipar._sharding.route import Leg
+from mpipar._sharding.leg import Leg
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -10,18 +10,20 @@ import numpy as np
 
 from mpipar._base.errors import ArgumentError, TraceError
 from mpipar._base.location import user_line
-from mpipar._comm.world import World
 from mpipar._compiler.program import Call
 from mpipar._ir.context import now
 from mpipar._ir.primitive import Op
 from mpipar._report.profile import Event, Profile, RankTimes, add_up, write_trace
+from mpipar._runtime.consensus import from_one_rank
 from mpipar._runtime.eager import EAGER
 from mpipar._runtime.hooks import call_observers, eager_observers, hooked
+from mpipar._transport.world import World
 
 MAX_EVENTS = 1_000_000
 """The most events in a trace, shared out among the ranks. Later ones count only in the summary."""
 
 _CLOCK_ROUNDS = 16
+_WRITING = "the file of a profile"
 
 
 @contextmanager
@@ -46,8 +48,8 @@ def profile(path: str | os.PathLike[str] | None = None, *, quiet: bool = False) 
     if eager_observers:
         raise ArgumentError(f"the profile at {user_line()} is inside another one; keep only one of them")
     world = EAGER.world
-    if path is not None:
-        _write_on_rank_zero(world, path, "a", lambda file: None)  # a bad path fails before the work, not after it
+    if path is not None:  # a bad path fails before the work, not after it
+        from_one_rank(0, lambda: _write(path, "a", lambda file: None), _WRITING)
     offsets = _clock_offsets(world)
     stopwatch = _Stopwatch(world, 0 if path is None else MAX_EVENTS // world.size)
     with stopwatch.running():
@@ -57,23 +59,21 @@ def profile(path: str | os.PathLike[str] | None = None, *, quiet: bool = False) 
     if path is not None:
         events = world.comm.gather(stopwatch.kept) or []
         origins = offsets + min(np.array(starts) - offsets)
-        _write_on_rank_zero(world, path, "w", lambda file: write_trace(file, events, origins.tolist()))
+        from_one_rank(0, lambda: _write(path, "w", lambda file: write_trace(file, events, origins.tolist())), _WRITING)
     if world.rank == 0 and not quiet:
         part = f"the first {stopwatch.limit:,} events of each rank" if stopwatch.is_full else "trace"
         note = "" if path is None else f"\nOpen {os.fspath(path)} ({part}) at https://ui.perfetto.dev"
         print(f"{result}{note}", flush=True)
 
 
-def _write_on_rank_zero(world: World, path: Any, mode: str, write: Callable[[Any], None]) -> None:
-    problem = None
-    if world.rank == 0:
-        try:
-            with open(os.fspath(path), mode, encoding="utf-8") as file:
-                write(file)
-        except (OSError, TypeError) as error:
-            problem = str(error)
-    if problem := world.share(problem, "the file of a profile")[0]:
-        raise ArgumentError(f"cannot write the trace: {problem}; give profile a path in a folder that can be written")
+def _write(path: Any, mode: str, write: Callable[[Any], None]) -> None:
+    try:
+        with open(os.fspath(path), mode, encoding="utf-8") as file:
+            write(file)
+    except (OSError, TypeError) as error:
+        raise ArgumentError(
+            f"cannot write the trace: {error}; give profile a path in a folder that can be written"
+        ) from None
 
 
 def _clock_offsets(world: World) -> np.ndarray:

@@ -8,12 +8,13 @@ import numpy as np
 
 from mpipar._backends.interface import Action, Backend, Kernels, Storage
 from mpipar._base.errors import Error
-from mpipar._comm.world import World
 from mpipar._compiler.program import ARENA, Call, Program
 from mpipar._compiler.steps import Step
+from mpipar._runtime.consensus import first_error
 from mpipar._runtime.control import run_control
 from mpipar._runtime.hooks import call_observers
 from mpipar._runtime.mirror import BoundTransfer, Mirror, storage_of_view
+from mpipar._transport.world import World
 
 _POLL_SECONDS = 1e-4
 """While a transfer is in flight, MPI is polled between kernels after about this much work."""
@@ -88,7 +89,7 @@ class Binding:
             raise error
 
     def _first_failure(self) -> Error | None:
-        return self._world.first_error(self._failures[0] if self._failures else None, "a failed call of a plan")
+        return first_error(self._failures[0] if self._failures else None, "a failed call of a plan")
 
     def _merged_actions(self, calls: list[Call]) -> list[Action]:
         """Runs of chained kernels become one action, cut short where a transfer needs polling."""

@@ -10,12 +10,11 @@ import numpy as np
 from mpipar._backends.selection import selected
 from mpipar._base.errors import Error, TraceError
 from mpipar._base.location import user_line
-from mpipar._comm.transfer import Transfer
-from mpipar._comm.world import World
 from mpipar._ir.context import Context, now, setting
 from mpipar._ir.graph import LazyValue, Value
 from mpipar._ir.primitive import Kind, Op
 from mpipar._partition.calls import Partitioning
+from mpipar._runtime.consensus import first_error
 from mpipar._runtime.hooks import announce, eager_observers, watchers
 from mpipar._runtime.session import session
 from mpipar._runtime.state import host_block
@@ -23,8 +22,10 @@ from mpipar._runtime.threads import turn
 from mpipar._sharding.collective import describe
 from mpipar._sharding.exchange import takes_part
 from mpipar._sharding.grid import Grid, world_grid
+from mpipar._sharding.leg import Leg
 from mpipar._sharding.messages import bucket
-from mpipar._sharding.route import Leg
+from mpipar._transport.transfer import Transfer
+from mpipar._transport.world import World
 
 _KEPT_BYTES = 1 << 14
 
@@ -101,7 +102,7 @@ class Eager(Partitioning):
             blocks, problem = (), type(error)(f"{error} (at {now.where or user_line()})")
         if not all(x.layout.is_whole for x in op.operands) or op.grid.size < self.world.size:
             with turn:
-                problem = self.world.first_error(problem, "a check of indices")
+                problem = first_error(problem, "a check of indices")
         if problem:
             raise problem
         return blocks

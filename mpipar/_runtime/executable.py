@@ -8,6 +8,7 @@ from mpipar._backends.interface import Backend, BuildError, Kernels, RejectedSou
 from mpipar._compiler.program import ARENA, Program
 from mpipar._runtime.arenas import pool_of
 from mpipar._runtime.binding import Binding, Failures
+from mpipar._runtime.consensus import first_error
 from mpipar._runtime.hooks import announce, watchers
 from mpipar._runtime.session import Session
 from mpipar._sharding.collective import Collective, describe
@@ -98,15 +99,15 @@ class Executable:
 
 def _load_together(program: Program, backend: Backend, session: Session) -> tuple[Backend, Kernels]:
     """If any rank must fall back, all do: the fallback rounds differently, and replicas must keep the same bits."""
-    kernels, problem, world = None, None, session.world
+    kernels, problem = None, None
     try:
         kernels = backend.load(program, session.threads)
     except BuildError as error:
         problem = error
     is_fatal = isinstance(problem, RejectedSourceError) or backend.fallback is None
-    if fatal := world.first_error(problem if is_fatal else None, "compiling a plan"):
+    if fatal := first_error(problem if is_fatal else None, "compiling a plan"):
         raise fatal
-    problem = world.first_error(problem, "compiling a plan")
+    problem = first_error(problem, "compiling a plan")
     if problem is None and kernels is not None:
         return backend, kernels
     if program.rank == 0:

@@ -6,9 +6,9 @@ import numpy as np
 
 from mpipar._backends.interface import Backend, Storage
 from mpipar._base import dtypes
-from mpipar._comm.transfer import Transfer
-from mpipar._comm.world import World
 from mpipar._compiler.program import ARENA, Call, View
+from mpipar._transport.transfer import Transfer
+from mpipar._transport.world import World
 
 
 def storage_of_view(view: View, storages: Sequence[Storage]) -> Storage:

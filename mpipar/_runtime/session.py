@@ -8,10 +8,10 @@ from typing import Any
 import threadpoolctl
 
 from mpipar._base.errors import ArgumentError, CommunicationError
-from mpipar._comm.exits import Exits
-from mpipar._comm.launcher import running_mpi
-from mpipar._comm.shared_memory import unlink_segments
-from mpipar._comm.world import World
+from mpipar._job.exits import Exits
+from mpipar._job.launcher import running_mpi
+from mpipar._job.shared_memory import unlink_segments
+from mpipar._transport.world import World
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _TIMEOUT_SECONDS = 600

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpipar._sharding.exchange import bytes_received
-from mpipar._sharding.route import Leg
+from mpipar._sharding.leg import Leg
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpipar._sharding.grid import positions_in
 from mpipar._sharding.layout import Box, Shape, TensorType, all_boxes
-from mpipar._sharding.route import Leg, added_pending, resolved_axes
+from mpipar._sharding.leg import Leg, added_pending, resolved_axes
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from mpipar._sharding.exchange import Exchange, exchanges
-from mpipar._sharding.route import Leg
+from mpipar._sharding.leg import Leg
 
 _PACK_BELOW_BYTES = 1 << 17
 """In a bucket, blocks smaller than this share one message per peer. Larger ones travel from where they lie."""

@@ -7,11 +7,11 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.digest import array_digest
-from mpipar._base.errors import ArgumentError, Error, MismatchError, ShapeError, TraceError
+from mpipar._base.errors import ArgumentError, MismatchError, ShapeError
 from mpipar._base.location import user_line
 from mpipar._ir.context import now
 from mpipar._partition.calls import move
-from mpipar._runtime.session import session
+from mpipar._runtime.consensus import from_all_ranks, from_one_rank
 from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._sharding.placements import Placements
@@ -67,18 +67,15 @@ def _on_one_rank(value: Operand, src: int) -> Tensor:
     engine = now.engine
     if src not in engine.grid.members:
         raise ArgumentError(f"src must be a rank from 0 to {engine.grid.size - 1}, not {src!r}")
-    array, found = np.empty(0), None
-    if engine.rank == src or engine.records:
-        try:
-            array = as_array(value)
-            found = array.shape, dtypes.as_dtype(array.dtype).name
-        except Error as error:
-            found = error  # type: ignore[assignment]
-    found = from_all_ranks(found, "shard_tensor(src=)")[src]
-    if isinstance(found, Error):
-        raise found
-    layout = replicated(Grid((src,), (1,), (WORLD_AXIS,)), len(found[0]))
-    type = TensorType(found[0], np.dtype(found[1]), layout)
+    array = np.empty(0)
+
+    def convert() -> tuple[tuple[int, ...], str]:
+        nonlocal array
+        array = as_array(value)
+        return array.shape, dtypes.as_dtype(array.dtype).name
+
+    shape, dtype = from_one_rank(src, convert, "shard_tensor(src=)")
+    type = TensorType(shape, np.dtype(dtype), replicated(Grid((src,), (1,), (WORLD_AXIS,)), len(shape)))
     return wrap(holding(type, array if engine.rank == src else np.empty(type.local_shape(engine.rank)), _new_digest()))
 
 
@@ -142,16 +139,6 @@ def reshard(x: Operand, mesh: ProcessMesh, placements: Placements) -> Tensor:
 def _leaf(result: Tensor, requires_grad: bool) -> Tensor:
     result.requires_grad = requires_grad
     return result
-
-
-def from_all_ranks(item: Any, what: str) -> list[Any]:
-    """Every rank's small Python `item`. A dry run takes the others' to be the same."""
-    engine = now.engine
-    if not engine.records:
-        return session().world.share(item, what)
-    if engine.root is not engine:
-        raise TraceError(f"{what} asks other ranks, which cannot be done under jit; make the tensor outside")
-    return [item] * engine.grid.size
 
 
 def _new_digest() -> int:

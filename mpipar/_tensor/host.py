@@ -12,7 +12,7 @@ from mpipar._base.errors import DTypeError, ShapeError
 from mpipar._base.limits import MAX_DIMS
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
-from mpipar._runtime.session import session
+from mpipar._runtime.consensus import agree
 from mpipar._sharding.layout import Layout, TensorType, replicated
 
 
@@ -81,7 +81,7 @@ def from_whole(array: np.ndarray, layout: Layout | None = None, dtype: Any = Non
     type = TensorType(array.shape, dtypes.as_dtype(array.dtype if dtype is None else dtype), layout)
     digest = array_digest(array) if check and engine.grid.size > 1 and not engine.root.records else 0
     if check and not engine.records:  # under jit, ranks compare the plan's fingerprint, which includes the digest
-        session().world.agree(
+        agree(
             hash((digest, type.digest)),
             f"the values or the layout of a {type} array",
             "pass the same array on every rank (seed NumPy alike), or use src= or mp.from_local",

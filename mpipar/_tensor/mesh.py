@@ -95,7 +95,7 @@ class ProcessMesh:
         if coordinate is None:
             return None
         line = self.ranks[tuple(slice(None) if along in (None, a) else i for a, i in enumerate(coordinate))]
-        return session().world.group(tuple(line.ravel().tolist()))
+        return session().world.groups.communicator(tuple(line.ravel().tolist()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ProcessMesh) and other._grid is self._grid

@@ -10,7 +10,7 @@ from mpipar._ir.context import now
 from mpipar._runtime.hooks import hooked, watchers
 from mpipar._runtime.session import session, start
 from mpipar._sharding.collective import Collective
-from mpipar._sharding.route import KINDS
+from mpipar._sharding.leg import KINDS
 
 
 def init(comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:

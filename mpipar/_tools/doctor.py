@@ -16,8 +16,8 @@ from mpipar._backends.c import blas, cache
 from mpipar._backends.c.library import fixed
 from mpipar._backends.c.matmul import library_for_large_products
 from mpipar._base.version import __version__
-from mpipar._comm.cpus import cpu_allowance, cpu_share
-from mpipar._comm.launcher import ALONE, OF_A_JOB
+from mpipar._job.cpus import cpu_allowance, cpu_share
+from mpipar._job.launcher import ALONE, OF_A_JOB
 from mpipar._report.text import byte_size
 from mpipar._runtime.session import THREAD_VARIABLES
 
@@ -128,6 +128,7 @@ def _answer(*command: str) -> tuple[str, str]:
 
 
 def _compiler() -> Iterator[Finding]:
+    cache.warn_if_distrusted()
     try:
         fixed()
         version = _output(*cache.compiler(), "--version")[1].partition("\n")[0]

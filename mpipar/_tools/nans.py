@@ -7,10 +7,10 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import Error, TraceError
 from mpipar._base.location import user_line
-from mpipar._comm.verdict import name_ranks
 from mpipar._ir.context import Engine, now
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Op
+from mpipar._job.verdict import name_ranks
 from mpipar._runtime.eager import EAGER, Eager
 from mpipar._runtime.state import host_block
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import pytest
 
-from mpipar._comm.abort import abort, before_last_words, say
-from mpipar._comm.launcher import launch
-from mpipar._comm.world import World
+from mpipar._job.abort import abort, before_last_words, say
+from mpipar._job.launcher import launch
 from mpipar._runtime.session import running
+from mpipar._transport.world import World
 
 _TURN_SECONDS = 1.0
 _skipped: set[str] = set()

@@ -10,10 +10,11 @@ import numpy as np
 from mpipar._backends.numpy.interpret import evaluate
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, TraceError
-from mpipar._comm.verdict import name_ranks
 from mpipar._ir.context import Engine, now, setting
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Block, Op
+from mpipar._job.verdict import name_ranks
+from mpipar._runtime.consensus import problems_by_rank
 from mpipar._runtime.eager import EAGER, Eager
 from mpipar._tensor.tensor import Tensor, wrap
 from mpipar._transforms.journal import Journal
@@ -63,10 +64,9 @@ def assert_matches_serial(
     for index, (ours, theirs) in enumerate(zip(found, expected)):
         if not problem and (difference := _difference(ours, theirs, rtol, atol, overall)):
             problem = f"result {index} {difference}"
-    problems = EAGER.world.share(problem, "assert_matches_serial")
-    if ranks := [rank for rank, problem in enumerate(problems) if problem]:
+    if problems := problems_by_rank(problem, "assert_matches_serial"):
         name = getattr(fn, "__name__", type(fn).__name__)
-        raise AssertionError(f"{name} does not match one process on {name_ranks(ranks)}: {problems[ranks[0]]}")
+        raise AssertionError(f"{name} does not match one process on {name_ranks(problems)}: {problems[min(problems)]}")
     return result
 
 

@@ -16,6 +16,7 @@ from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Value
 from mpipar._partition.layouts import on_all_ranks
 from mpipar._report.plan import Plan
+from mpipar._runtime.consensus import agree
 from mpipar._runtime.eager import EAGER
 from mpipar._runtime.executable import Executable
 from mpipar._runtime.session import session
@@ -198,7 +199,7 @@ class Compiled:
         fingerprint = self._fingerprint = self._compilation.fingerprint()
         if fingerprint not in agreed:
             cure = "every rank must trace the same operators, shapes, layouts and constants"
-            session().world.agree(fingerprint, f"the plan of {self.name}", cure)
+            agree(fingerprint, f"the plan of {self.name}", cure)
         self._executable = Executable(self.plan._program, selected.backend, session(), agreed.get(fingerprint))
         agreed[fingerprint] = self._executable.loader
         self.is_exclusive = bool(self._writes or self._resets or self._stores) or self._executable.communicates

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, DTypeError, Error, GradientError, ShapeError, ShardingError, TraceError
+from mpipar._base.errors import ArgumentError, DTypeError, GradientError, ShapeError, ShardingError, TraceError
 from mpipar._base.location import user_line
 from mpipar._ir.context import home_grid, now
 from mpipar._ir.graph import Value
@@ -17,7 +17,7 @@ from mpipar._partition.calls import emit, move
 from mpipar._partition.requests import macro
 from mpipar._partition.tape import guarded, with_gradient
 from mpipar._primitives.blockwise import BlockFunction, map_blocks
-from mpipar._runtime.session import session
+from mpipar._runtime.consensus import from_all_ranks, raising_together
 from mpipar._runtime.state import host_block
 from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import Layout, Shape, TensorType
@@ -165,7 +165,7 @@ class _Call:
         tensors = [from_local(block, mesh_of(self._grid), placements) for block, placements in zip(blocks, outputs)]
         ragged = any(block is not None and block.shape != x.local_shape for block, x in zip(blocks, tensors))
         matters = any(x.tracked for x in self.operands)
-        return list(map(read, tensors)), not (matters and any(session().world.share(ragged, "local_map")))
+        return list(map(read, tensors)), not (matters and any(from_all_ranks(ragged, "local_map")))
 
     def _of_types(self, function: BlockFunction, operands: Sequence[Value], types: list[TensorType]) -> list[Value]:
         def checked(blocks: list[np.ndarray]) -> list[np.ndarray]:
@@ -179,14 +179,9 @@ class _Call:
     def _run(self, function: BlockFunction, operands: Sequence[Value], count: int) -> Sequence[Any]:
         """Call `function` now, on the ranks of the mesh. A wrong block on one rank is an error on all."""
         blocks: Sequence[Any] = [None] * count
-        problem = None
-        if now.engine.rank in self._grid.members:
-            try:
+        with raising_together("local_map"):
+            if now.engine.rank in self._grid.members:
                 blocks = function([*map(host_block, operands)])
-            except Error as error:
-                problem = error
-        if problem := session().world.first_error(problem, "local_map"):
-            raise problem
         return blocks
 
     def _arrays(self, returned: Any, count: int) -> list[np.ndarray]:

@@ -11,16 +11,15 @@ from mpipar._base.digest import text_digest
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Value
 from mpipar._partition.calls import move
+from mpipar._runtime.consensus import agree, from_all_ranks
 from mpipar._runtime.state import host_block
 from mpipar._sharding.layout import Box, Shape, TensorType, all_boxes
-from mpipar._tensor.distribute import from_all_ranks
 from mpipar._tensor.host import holding
 from mpipar._tensor.tensor import Tensor, read
 from mpipar.io._atomic import replace_file
 from mpipar.io._checksums import MODULUS, block_checksum, totals
 from mpipar.io._errors import FormatError, listed
 from mpipar.io._stripes import Source, own_stripes
-from mpipar.io._together import agree
 
 _SLAB_BYTES = 1 << 24
 

@@ -16,6 +16,7 @@ from mpipar._base.errors import ArgumentError
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._ops import draws
+from mpipar._runtime.consensus import agree
 from mpipar._tensor.host import holding
 from mpipar._tensor.state import replace
 from mpipar._tensor.tensor import Tensor
@@ -24,7 +25,7 @@ from mpipar.io._contents import Contents, Rename, as_json
 from mpipar.io._errors import FormatError, listed
 from mpipar.io._optimizer_state import Matching, describe, parameter_checksums, parse_records, unused_state
 from mpipar.io._safetensors import Entry, read_header, write_file
-from mpipar.io._together import PathLike, agree, common_path, together
+from mpipar.io._together import PathLike, common_path, together
 from mpipar.optim._optimizer import lazy_state
 
 FORMAT_VERSION = 2

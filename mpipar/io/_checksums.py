@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpipar._base.errors import MismatchError
+from mpipar._runtime.consensus import agree, from_all_ranks
 from mpipar._sharding.layout import Shape, TensorType
-from mpipar._tensor.distribute import from_all_ranks
 
 MODULUS = 1 << 64
 _MAX_TEMPORARY = 1 << 14
@@ -53,10 +52,8 @@ def totals(addends: Sequence[int], types: Sequence[TensorType]) -> list[list[int
 
     Of a pending sum, only the first addend counts.
     """
-    shared = from_all_ranks(np.array(addends, np.uint64), "checksums")
-    if len(set(map(len, shared))) > 1:
-        raise MismatchError("ranks disagree on the tensors to save or load; pass the same state on every rank")
-    table = np.array(shared)
+    agree(len(addends), "the tensors to save or load", "pass the same state on every rank")
+    table = np.array(from_all_ranks(np.array(addends, np.uint64), "checksums"))
     found = []
     for column, type in zip(table.T, types):
         layout = type.layout

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.digest import array_digest
+from mpipar._base.digest import array_digest, text_digest
 from mpipar._base.errors import ArgumentError, MismatchError, ShardingError
 from mpipar._ir.context import now
+from mpipar._runtime.consensus import agree, from_all_ranks
 from mpipar._sharding.layout import Layout, TensorType, make_layout
 from mpipar._sharding.placements import Placements, Shard
-from mpipar._tensor.distribute import from_all_ranks
 from mpipar._tensor.host import holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.tensor import wrap
 from mpipar._transforms.trees import Structure, unflatten
 from mpipar.io._datasets import as_source, describe, unlike
 from mpipar.io._shuffle import shuffled
-from mpipar.io._together import agree, together
+from mpipar.io._together import together
 
 
 class _Part(NamedTuple):
@@ -74,7 +74,8 @@ class DataLoader:
                 raise ArgumentError(f"the dataset has {self._source.size} items, and a batch needs {self._least}")
         settings = self._batch, self._least, self._shuffle, self._seed, self._layout.digest
         cure = "give every rank the whole dataset (seed NumPy alike) and the same arguments"
-        agree((settings, self._source.fingerprint()), "the dataset or the settings of a DataLoader", cure)
+        digest = text_digest(repr((settings, self._source.fingerprint())))
+        agree(digest, "the dataset or the settings of a DataLoader", cure)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""

@@ -10,6 +10,7 @@ from numpy.lib import format as npy
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError
+from mpipar._runtime.consensus import agree
 from mpipar._sharding.layout import TensorType
 from mpipar._sharding.placements import Placements
 from mpipar._tensor.mesh import ProcessMesh, layout_from
@@ -17,7 +18,7 @@ from mpipar._tensor.operands import Operand, as_shape, as_tensor
 from mpipar._tensor.tensor import Tensor, wrap
 from mpipar.io._blocks import Stored, read_value, values_to_write, write_values
 from mpipar.io._errors import FormatError
-from mpipar.io._together import PathLike, agree, common_path, together
+from mpipar.io._together import PathLike, common_path, together
 
 
 def load_npy(path: PathLike, mesh: ProcessMesh | None = None, placements: Placements | None = None) -> Tensor:

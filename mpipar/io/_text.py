@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from mpipar._ir.context import now
-from mpipar._tensor.distribute import from_all_ranks
+from mpipar._runtime.consensus import agree, from_all_ranks
 from mpipar.io._decoding import pieces
 from mpipar.io._errors import FormatError
-from mpipar.io._together import PathLike, agree, common_path, together
+from mpipar.io._together import PathLike, common_path, together
 from mpipar.io._tokenizer import Tokenizer
 
 _UP_TO_A_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)

@@ -1,4 +1,4 @@
-"""Work that can fail on one rank alone, such as reading a file, made to fail on all of them."""
+"""Files that all ranks use together: they name the same path, see the same contents, and raise the same errors."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from mpipar._base.errors import DTypeError, Error, MismatchError
+from mpipar._base.digest import text_digest
+from mpipar._base.errors import DTypeError, Error
 from mpipar._ir.context import now
-from mpipar._tensor.distribute import from_all_ranks
+from mpipar._runtime.consensus import agree, from_one_rank, raising_together
 from mpipar.io._errors import FileError, MissingFileError
 
 Result = TypeVar("Result")
@@ -17,46 +18,34 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def together(doing: str) -> Iterator[None]:
-    """Run a block that does not communicate. If it fails on any rank, all raise the error of the first such rank.
+    """`raising_together`, for a block that uses files. `doing` completes "cannot ..." in their errors."""
+    with raising_together(doing), _as_file_error(doing):
+        yield
 
-    `doing` completes "cannot ...", for errors of the operating system.
-    """
-    problem: Error | None = None
-    cause: OSError | None = None
+
+def by_rank_zero(work: Callable[[], Result], doing: str) -> Result:
+    """`from_one_rank`, for work on files that rank 0 does."""
+    return from_one_rank(0, _as_file_error(doing)(work), doing)
+
+
+@contextmanager
+def _as_file_error(doing: str) -> Iterator[None]:
     try:
         yield
-    except Error as error:
-        problem = error
+    except Error:
+        raise
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         rank = now.engine.rank
         where = f" on rank {rank} (every rank must see the same files)" if rank and kind is MissingFileError else ""
-        problem, cause = kind(f"cannot {doing}{where}: {error.strerror or error}"), error
-    for found in from_all_ranks(problem, doing):
-        if found is not None:
-            raise found from cause or (problem and problem.__cause__)
-
-
-def by_rank_zero(work: Callable[[], Result], doing: str) -> Result:
-    """Call `work` on rank 0 alone, and give every rank its small result or its error."""
-    with together(doing):
-        result = work() if now.engine.rank == 0 or now.engine.records else None
-    return from_all_ranks(result, doing)[0]
-
-
-def agree(item: object, what: str, cure: str) -> None:
-    """Raise on every rank unless all have an equal, small `item`."""
-    items = from_all_ranks(item, what)
-    for rank, other in enumerate(items):
-        if other != items[0]:
-            raise MismatchError(f"ranks 0 and {rank} disagree on {what}; {cure}")
+        raise kind(f"cannot {doing}{where}: {error.strerror or error}") from error
 
 
 def common_path(path: PathLike) -> Path:
     """`path`, which every rank must have passed. What any rank did to it before this call is visible to all."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"expected the path of a file, not {type(path).__name__}")
-    agree(os.path.normpath(path), "the path of a file", "pass the same path on every rank")
+    agree(text_digest(repr(os.path.normpath(path))), "the path of a file", "pass the same path on every rank")
     path = Path(path).expanduser()
     revalidate(path)
     return path

@@ -62,9 +62,24 @@ def test_a_folder_that_others_can_write_to_is_not_trusted(folder, opened, monkey
     planted = build(5)
     (folder.parent / opened).chmod(0o777)
     with pytest.warns(RuntimeWarning, match="other users can write") as caught:
-        paths = build(5), build(6)
+        cache.warn_if_distrusted()
+        cache.warn_if_distrusted()
+    paths = build(5), build(6)
     assert len(caught) == 1 and [*map(answer, paths)] == [5, 6]
     assert planted not in paths and list(folder.iterdir()) == [planted]
+
+
+def test_only_rank_zero_of_the_world_warns_of_a_distrusted_folder(tmp_path):
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o777)
+    source = """
+        import os
+        mp.init()
+        os.environ["PMI_RANK"] = os.environ["OMPI_COMM_WORLD_RANK"] = "0"  # as under a launcher that sets neither
+        mp.print([mp.jit(lambda x: x * k)(mp.ones(())).item() for k in (2, 3)])
+    """
+    job = run_script(2, tmp_path, source, MPIPAR_CACHE=str(tmp_path / "open"), PYTHONWARNINGS="")
+    assert (job.returncode, job.stdout, job.stderr.count("is not used")) == (0, "[2.0, 3.0]\n", 1), job.stderr
 
 
 def test_a_file_that_others_can_write_to_is_replaced():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jobs import job_environment
 
-from mpipar._comm.cpus import Allowance, cpu_allowance, cpu_share, is_crowded
+from mpipar._job.cpus import Allowance, cpu_allowance, cpu_share, is_crowded
 
 CORES = frozenset(range(64))
 

@@ -10,8 +10,8 @@ from oracles import close
 
 import mpipar as mp
 from mpipar._backends.c import library
-from mpipar._comm import transfer
 from mpipar._partition import recording
+from mpipar._transport import transfer
 
 
 @pytest.mark.mpi

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mpipar._partition.route import route
 from mpipar._sharding.exchange import exchanges
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.layout import TensorType, make_layout
-from mpipar._sharding.route import route
 
 pytestmark = pytest.mark.quick
 

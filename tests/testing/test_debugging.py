@@ -7,8 +7,8 @@ import pytest
 from oracles import close, distinct, square_mesh
 
 import mpipar as mp
-from mpipar._comm import transfer
 from mpipar._runtime import eager
+from mpipar._transport import transfer
 
 pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from mpipar._backends.c.attention import ATTENTION
+from mpipar._backends.c.cache import warn_if_distrusted
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
 from mpipar._backends.c.library import Library, fixed, function_source
 from mpipar._backends.c.lookup import LOOKUP
@@ -49,6 +50,8 @@ class CBackend(NumpyBackend):
 
     def load(self, program: Program, threads: int) -> Kernels:
         """Compile the program's kernels, or find them in the cache."""
+        if program.rank == 0:
+            warn_if_distrusted()
         with ThreadPoolExecutor(1) as pool:  # with an empty cache, two compilers run at once
             driver = pool.submit(fixed)
             lowered = {call: _lower(call, program.rank, threads) for call in program.calls if _is_generated(call)}

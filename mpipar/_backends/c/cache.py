@@ -49,6 +49,18 @@ def directory() -> Path:
     return _writable().folder
 
 
+def warn_if_distrusted() -> None:
+    """Warn, once, if the folder that is first choice exists but nothing may be loaded from it."""
+    store = next(iter(stores()))
+    if (problem := store.problem()) is not None and store.folder.is_dir():
+        _warn_once(f"the kernel cache {store.folder} is not used, since {problem}; fix that, or set MPIPAR_CACHE")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 def build(sources: Sequence[str], options: Sequence[str] = ("",)) -> list[Path]:
     """A library for each source, with the first of `options` that the compiler takes.
 
@@ -85,17 +97,7 @@ def _processor() -> str:
 
 
 def _trusted() -> Iterator[Store]:
-    for position, store in enumerate(stores()):
-        if (problem := store.problem()) is None:
-            yield store
-        elif not position and store.folder.is_dir():
-            _warn_once(f"the kernel cache {store.folder} is not used, since {problem}; fix that, or set MPIPAR_CACHE")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", "0")) == "0":
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return (store for store in stores() if store.problem() is None)
 
 
 def _writable() -> Store:

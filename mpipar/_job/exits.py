@@ -12,9 +12,9 @@ from typing import Any
 
 from mpipar._base.errors import ArgumentError, CommunicationError
 from mpipar._base.location import user_line
-from mpipar._comm.abort import abort
-from mpipar._comm.launcher import can_ask_for_abort, is_asked_to_be_alone, launch, running_mpi
-from mpipar._comm.world import World
+from mpipar._job.abort import abort
+from mpipar._job.launcher import can_ask_for_abort, is_asked_to_be_alone, launch, running_mpi
+from mpipar._job.member import Member
 
 _INTERRUPTED = 130
 
@@ -22,8 +22,8 @@ _INTERRUPTED = 130
 class Exits:
     """Hooks uncaught exceptions, `sys.exit`, the end of the interpreter and `MPI.Finalize`."""
 
-    def __init__(self, world: World) -> None:
-        self._world, self._has_left = world, False
+    def __init__(self, member: Member) -> None:
+        self._member, self._has_left = member, False
         self._main = _main_frame()
         self._exit: tuple[Any, str] | None = None
         self._excepthook, sys.excepthook = sys.excepthook, self._on_exception
@@ -32,15 +32,15 @@ class Exits:
                 setattr(module, name, self._watched(getattr(module, name)))
         atexit.register(self._on_exit)
         # The attributes of COMM_SELF are deleted first in MPI_Finalize, while MPI still works.
-        key = world.MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave("called MPI.Finalize", user_line()))
-        world.MPI.COMM_SELF.Set_attr(key, None)
+        key = member.MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave("called MPI.Finalize", user_line()))
+        member.MPI.COMM_SELF.Set_attr(key, None)
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if self._has_left or self._world.is_forked:
+        if self._has_left or self._member.is_forked:
             self._excepthook(kind, error, trace)
         else:
             self._has_left = True
-            self._world.fail(error, _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+            self._member.fail(error, _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
 
     def _watched(self, exit: Callable[..., Any]) -> Callable[..., Any]:
         """Python tells no hook the exit code, so the SystemExit carries something that does."""
@@ -56,7 +56,7 @@ class Exits:
         return watched
 
     def _on_exit(self) -> None:
-        if (error := _uncaught()) and not self._has_left and not self._world.is_forked:  # under another excepthook
+        if (error := _uncaught()) and not self._has_left and not self._member.is_forked:  # under another excepthook
             self._on_exception(type(error), error, error.__traceback__)
         elif self._exit is None:
             main = self._main
@@ -67,12 +67,12 @@ class Exits:
             self._leave(f"called sys.exit({'' if code is None else repr(code)})", where, number)
 
     def _leave(self, what: str, where: str, code: int = 0) -> None:
-        if not self._has_left and not self._world.is_forked:
+        if not self._has_left and not self._member.is_forked:
             self._has_left = True
             try:
-                self._world.leave(what, where, code)
+                self._member.leave(what, where, code)
             except KeyboardInterrupt as error:
-                self._world.fail(error, _INTERRUPTED)
+                self._member.fail(error, _INTERRUPTED)
 
 
 class _Witness:
@@ -114,7 +114,7 @@ def _abort_if_failed_early(process: int = os.getpid()) -> None:
     """A rank that raises before its first call of mpipar would leave the others waiting for it to start."""
     error, MPI = _uncaught(), running_mpi()
     is_refusal = isinstance(error, CommunicationError)  # of all ranks, which have their own way to end
-    if error is None or is_refusal or World.started or os.getpid() != process:
+    if error is None or is_refusal or Member.started or os.getpid() != process:
         return
     with suppress(ArgumentError):  # a bad MPIPAR_ALONE, which stops all ranks
         has_peers = MPI.COMM_WORLD.size > 1 if MPI else launch().may_have_peers and can_ask_for_abort()

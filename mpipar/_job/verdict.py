@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from mpipar._comm.status import Call, State, Status
+from mpipar._job.status import Call, State, Status
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -10,10 +10,10 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from mpipar._comm.abort import abort, flush, say
-from mpipar._comm.journal import Journal
-from mpipar._comm.status import State, Status, conflict
-from mpipar._comm.verdict import verdict
+from mpipar._job.abort import abort, flush, say
+from mpipar._job.journal import Journal
+from mpipar._job.status import State, Status, conflict
+from mpipar._job.verdict import verdict
 
 LOOK_SECONDS = 0.02
 _ANSWER_SECONDS = 2.0

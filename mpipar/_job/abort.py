@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from mpipar._comm.launcher import ask_for_abort, can_ask_for_abort, running_mpi
+from mpipar._job.launcher import ask_for_abort, can_ask_for_abort, running_mpi
 
 _DRAIN_SECONDS = 2.0
 _FORWARD_SECONDS = 0.2

@@ -1,57 +1,18 @@
 """The reshard planner: the collectives that take a tensor from one layout to another.
 
-Routes are the same on every rank. `exchange` says what one rank does in each.
+Routes are the same on every rank. `_sharding.exchange` says what one rank does in each.
 """
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
-from mpipar._base.interned import Interned
 from mpipar._sharding.grid import contains, positions_in
-from mpipar._sharding.layout import Axes, Layout, TensorType, all_boxes, largest_block, make_layout, translate
-
-LOCAL = "local"
-KINDS = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce", "send_recv", "broadcast")
+from mpipar._sharding.layout import Axes, Layout, TensorType, largest_block, make_layout, translate
+from mpipar._sharding.leg import LOCAL, Leg, added_pending, held_and_needed, resolved_axes
 
 _ONE_ROUND_BYTES = 1 << 14
 """Up to this many bytes received, an all-reduce sends whole blocks: a second round would cost more than it saves."""
-
-
-class Leg(metaclass=Interned):
-    """One collective. `types` holds its source, the stop between its rounds if it has two, and its target."""
-
-    def __init__(self, kind: str, types: tuple[TensorType, ...]) -> None:
-        self.kind, self.types = kind, types
-        self.source, self.target = types[0], types[-1]
-        self.digest = hash(tuple(t.digest for t in types))
-
-    def __str__(self) -> str:
-        source, target = self.source.layout.grid, self.target.layout.grid
-        if source is target:
-            return f"{self.kind} {self.source} -> {self.target}"
-        return f"{self.kind} {self.source} on {source} -> {self.target} on {target}"
-
-    @cached_property
-    def keeps_blocks(self) -> bool:
-        """Whether the leg only renames the layout: each rank of the target keeps the array that it has."""
-        return (
-            self.kind == LOCAL
-            and not added_pending(self.source.layout, self.target.layout)
-            and all(np.array_equal(a, b) for a, b in zip(*_own_boxes(self.source, self.target.layout)))
-        )
-
-
-def resolved_axes(source: Layout, target: Layout) -> Axes:
-    """The axes whose pending reduction is carried out on the way."""
-    kept = target.pending if target.grid is source.grid else ()
-    return tuple(axis for axis in source.real_pending if axis not in kept)
-
-
-def added_pending(source: Layout, target: Layout) -> Axes:
-    """The axes of `target` along which one rank keeps the value and the others get zeros."""
-    kept = source.pending if target.grid is source.grid else ()
-    return tuple(axis for axis in target.real_pending if axis not in kept)
 
 
 @lru_cache(maxsize=4096)
@@ -93,19 +54,9 @@ def _scattered(whole: TensorType, axes: Axes) -> TensorType:
     return whole.laid_out(whole.layout.nested(good[0] if good else int(np.argmax(block)), axes))
 
 
-Boxes = tuple[np.ndarray, np.ndarray]
-
-
-def _own_boxes(source: TensorType, target: Layout) -> tuple[Boxes, Boxes]:
-    """For each rank of the target: the block that it holds, empty outside the source's grid, and the one it needs."""
-    where = positions_in(target.grid, source.layout.grid)
-    start, stop = all_boxes(source.shape, source.layout)
-    return (start[where], np.where(where[:, None] < 0, start[where], stop[where])), all_boxes(source.shape, target)
-
-
 def _lacking(source: TensorType, target: Layout) -> np.ndarray:
     """For each rank of the target, how many elements it needs and does not hold."""
-    (held_start, held_stop), (start, stop) = _own_boxes(source, target)
+    (held_start, held_stop), (start, stop) = held_and_needed(source, target)
     shared = (np.minimum(held_stop, stop) - np.maximum(held_start, start)).clip(0).prod(1)
     lacking = (stop - start).prod(1) - shared * (positions_in(target.grid, source.layout.grid) >= 0)
     return lacking * (target.grid.index_along(added_pending(source.layout, target)) == 0)
@@ -118,7 +69,7 @@ def _kind(source: TensorType, target: Layout) -> str:
         return LOCAL
     if old.members != new.members:
         return "broadcast" if contains(new, old) and source.layout.is_whole and target.is_whole else "send_recv"
-    (held_start, held_stop), (start, stop) = _own_boxes(source, target)
+    (held_start, held_stop), (start, stop) = held_and_needed(source, target)
     if (((start <= held_start) & (held_stop <= stop)).all(1) | (held_start == held_stop).any(1)).all():
         return "all_gather"
     same_axes = translate(target, old).cut_axes == source.layout.cut_axes

@@ -3,8 +3,8 @@
 import traceback
 from types import CodeType
 
-from mpipar._comm.status import Call
-from mpipar._sharding.route import Leg
+from mpipar._job.status import Call
+from mpipar._sharding.leg import Leg
 
 
 class Journal:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._comm.world import World
 from mpipar._sharding.exchange import Pieces
 from mpipar._sharding.layout import Box, Shape
 from mpipar._sharding.messages import Bucket, Part, is_packed
+from mpipar._transport.world import World
 
 MESSAGE_BYTES = 1 << 30
 """Longer runs are cut into several messages, since some MPIs count in 32 bits."""

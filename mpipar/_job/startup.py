@@ -10,11 +10,16 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from mpipar._base.errors import CommunicationError
-from mpipar._comm import launcher
-from mpipar._comm.launcher import launch, running_mpi
-from mpipar._comm.shared_memory import make_room
+from mpipar._base.location import user_line
+from mpipar._job import launcher
+from mpipar._job.abort import abort, say
+from mpipar._job.launcher import launch, running_mpi
+from mpipar._job.shared_memory import make_room
 
-_FIRST_SECONDS = 2.0
+_LEAST_START_SECONDS = 30.0
+_POLL_SECONDS = 1e-4
+_PRINT_SECONDS = 2.0
+"""The time that the other ranks give rank 0 to print a refusal."""
 _FOR_EVER_SECONDS = 1e9
 _THREAD_LEVELS = "single", "funneled", "serialized", "multiple"
 
@@ -24,7 +29,31 @@ _SAME_MPI = (
 )
 
 
-def start_mpi(is_own_world: bool, timeout: float) -> Any:
+def join_job(comm: Any, timeout: float) -> tuple[Any, Any]:
+    """mpi4py's MPI module, started, and a private duplicate of `comm`: by default, of all the launched ranks."""
+    seconds = max(timeout, _LEAST_START_SECONDS)
+    MPI = _started_mpi(comm is None, seconds)
+    if comm is None:
+        comm = MPI.COMM_SELF if launcher.is_asked_to_be_alone() else MPI.COMM_WORLD
+    return MPI, _duplicate(comm, seconds)
+
+
+def _duplicate(comm: Any, limit: float) -> Any:
+    """The first call that needs all ranks, for which there is no watchdog yet."""
+    duplicate, request = comm.Idup()
+    started = time.perf_counter()
+    while not request.Test():
+        time.sleep(_POLL_SECONDS)
+        if time.perf_counter() - started > limit + min(comm.rank, 10):  # so that the first rank speaks for all
+            say(
+                f"mpipar: timed out after {limit:.0f} s: rank {comm.rank} waits at {user_line()} for the others "
+                "to start mpipar. Call mp.init() on every rank, before anything that only some ranks do."
+            )
+            abort(1)
+    return duplicate
+
+
+def _started_mpi(is_own_world: bool, timeout: float) -> Any:
     """mpi4py's MPI module, started. With `is_own_world`, its world must be the job that the launcher started."""
     MPI = running_mpi()
     if MPI is None:
@@ -128,7 +157,7 @@ def _refuse(message: str) -> NoReturn:
         if error is not refusal:
             excepthook(kind, error, trace)
         elif rank:
-            time.sleep(_FIRST_SECONDS)
+            time.sleep(_PRINT_SECONDS)
         else:
             print(f"mpipar: {message}", file=sys.stderr, flush=True)
 
