@@ -1,4 +1,4 @@
-"""Activations, softmax and dropout. Half precision is computed in float32 and rounded once."""
+"""Activations, softmax and dropout."""
 
 import math
 from functools import partial
@@ -9,9 +9,9 @@ from mpipar._base.errors import ArgumentError
 from mpipar._ops import draws, reductions
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, erf, exp, log, log1p, sigmoid, where
-from mpipar._sharding.layout import TensorType
-from mpipar._tensor.operands import Axis, Operand, as_tensor, promoted, widened
-from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._ops.widening import widening
+from mpipar._tensor.operands import Axis, Operand, as_tensor, promoted
+from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.gradients import with_rule
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -26,24 +26,24 @@ def relu(x: Operand) -> Tensor:
 
 
 @operator
+@widening()
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, else `negative_slope * x`."""
-    x, dtype = widened(x)
-    return where(x > 0, x, x * negative_slope).astype(dtype)
+    return where(x > 0, x, x * negative_slope)
 
 
 @operator
+@widening()
 def silu(x: Operand) -> Tensor:
     """`x * sigmoid(x)`."""
-    x, dtype = widened(x)
-    return (x * sigmoid(x)).astype(dtype)
+    return x * sigmoid(x)
 
 
 @operator
+@widening()
 def softplus(x: Operand) -> Tensor:
     """`log(1 + exp(x))`, without its overflow."""
-    x, dtype = widened(x)
-    return with_rule(lambda x: relu(x) + log1p(exp(-absolute(x))), lambda g, _, x: [g * sigmoid(x)], x).astype(dtype)
+    return with_rule(lambda x: relu(x) + log1p(exp(-absolute(x))), lambda g, _, x: [g * sigmoid(x)], x)
 
 
 def _gelu_gate(x: Tensor) -> Tensor:
@@ -56,14 +56,14 @@ def _gelu_gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
 
 
 @operator
+@widening()
 def gelu(x: Operand, approximate: Any = "tanh") -> Tensor:
     """GELU in its tanh form, or exactly with `approximate="none"`."""
     if approximate not in ("tanh", "none", True, False):
         raise ArgumentError(f"approximate must be 'tanh' or 'none', not {approximate!r}")
-    x, dtype = widened(x)
     if approximate in ("none", False):
-        return (x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))).astype(dtype)
-    return with_rule(lambda x: x * _gelu_gate(x), _gelu_gradient, x).astype(dtype)
+        return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+    return with_rule(lambda x: x * _gelu_gate(x), _gelu_gradient, x)
 
 
 def shifted(x: Tensor, axis: Axis) -> Tensor:
@@ -72,6 +72,7 @@ def shifted(x: Tensor, axis: Axis) -> Tensor:
 
 
 @operator
+@widening()
 def softmax(x: Operand, axis: Axis = -1) -> Tensor:
     """Exponentials that sum to 1 along `axis`, which may be cut."""
 
@@ -79,8 +80,7 @@ def softmax(x: Operand, axis: Axis = -1) -> Tensor:
         powers = exp(shifted(x, axis))
         return powers * (1 / powers.sum(axis, keepdims=True))
 
-    x, dtype = widened(x)
-    return with_rule(compute, partial(_softmax_gradient, axis), x).astype(dtype)
+    return with_rule(compute, partial(_softmax_gradient, axis), x)
 
 
 def masked_softmax(scores: Tensor) -> Tensor:
@@ -100,21 +100,30 @@ def _softmax_gradient(axis: Axis, g: Tensor, weights: Tensor, x: Tensor) -> list
 
 
 @operator
+@widening()
 def log_softmax(x: Operand, axis: Axis = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    x, dtype = widened(x)
     x = shifted(x, axis)
-    return (x - log(exp(x).sum(axis, keepdims=True))).astype(dtype)
+    return x - log(exp(x).sum(axis, keepdims=True))
 
 
 @operator
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     """Each element zeroed with probability `p`, and the others scaled by `1 / (1 - p)`. The mask ignores the layout."""
+    check_dropout(p)
+    if not p or not training:
+        return wrap(promoted(x, floating=True)[0])
+    return dropped(x, p, draws.next_key())
+
+
+def check_dropout(p: float) -> None:
+    """Refuse what is no probability."""
     if not 0 <= p <= 1:
         raise ArgumentError(f"a dropout probability lies between 0 and 1, not {p!r}")
-    (value,) = promoted(x, floating=True)
-    if not p or not training:
-        return wrap(value)
-    chance = draws.uniform(draws.next_key(), TensorType(value.shape, dtypes.float32, value.type.layout), value)
-    x, dtype = widened(wrap(value))
-    return where(wrap(chance) >= p, x * (1 / (1 - p) if p < 1 else 0), 0).astype(dtype)
+
+
+@widening(name="dropout")
+def dropped(x: Tensor, p: float, key: Tensor) -> Tensor:
+    """`dropout` with the mask that `key` gives."""
+    chance = draws.uniform(key, read(x), dtypes.float32)
+    return where(wrap(chance) >= p, x * (1 / (1 - p) if p < 1 else 0), 0)

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.assembly import pad
 from mpipar._ops.operator import operator
 from mpipar._ops.shapes import reshaped
+from mpipar._ops.widening import product_operand, shared_half_dtype, widening
 from mpipar._primitives.contraction import dot
 from mpipar._primitives.windows import Slide, Slides, windows
 from mpipar._tensor.creation import ones
-from mpipar._tensor.operands import Operand, all_widened, as_integer, as_tensor, widened
+from mpipar._tensor.operands import Operand, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 Pair = int | Sequence[int]
@@ -80,31 +83,41 @@ def conv2d(
         dilation: The distance between the elements of a window.
         groups: The channels form this many groups, each with its own share of the filters.
     """
-    (x, weight, *shift), dtype = all_widened(x, weight, *([] if bias is None else [bias]))
+    x, weight, *shift = map(as_tensor, [x, weight] if bias is None else [x, weight, bias])
     groups = as_integer(groups, "groups", least=1)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ShapeError(
             "conv2d needs images [batch, channels, height, width] and filters [a multiple of groups, "
             f"channels / groups, height, width], not {x.shape} and {weight.shape} with groups={groups}"
         )
-    filters, depth, height, width = weight.shape
+    filters = len(weight)
     if shift and shift[0].shape != (filters,):
         raise ShapeError(f"the bias needs one number for each of the {filters} filters, not shape {shift[0].shape}")
-    slides = _slides((height, width), stride, dilation)
-    patches = _windows(x, slides, _margins(x, slides, padding))
+    slides = _slides(weight.shape[2:], stride, dilation)
+    margins, half = _margins(x, slides, padding), shared_half_dtype(x, weight)
+    return _conv2d(x, weight, *shift, slides=slides, margins=margins, groups=groups, half=half)
+
+
+@widening(None)
+def _conv2d(
+    x: Tensor, weight: Tensor, *shift: Tensor, slides: Slides, margins: Margins, groups: int, half: np.dtype | None
+) -> Tensor:
+    filters, depth, height, width = weight.shape
+    patches = _windows(x, slides, margins)
     batch, (down, across) = len(x), patches.shape[4:]
     # In this order the copy runs along image rows, and the product and both its gradients are plain matrix products.
     columns = reshaped(patches.transpose(1, 2, 3, 0, 4, 5), (groups, depth, height * width, batch, down * across))
     rows = reshaped(weight, (groups, filters // groups, depth, height * width))
     product = dot(
-        read(rows),
-        read(columns),
+        product_operand(rows, half),
+        product_operand(columns, half),
         left=(_GROUP, _OUT, _IN, _WINDOW),
         right=(_GROUP, _IN, _WINDOW, _BATCH, _PLACE),
         out=(_GROUP, _OUT, _BATCH, _PLACE),
+        dtype=x.dtype,
     )
     result = reshaped(wrap(product), (filters, batch, down, across)).swapaxes(0, 1)
-    return (result + reshaped(shift[0], (filters, 1, 1)) if shift else result).astype(dtype)
+    return result + reshaped(shift[0], (filters, 1, 1)) if shift else result
 
 
 def _pooling(x: Tensor, size: Pair, stride: Pair | None, padding: Padding, dilation: Pair) -> tuple[Slides, Margins]:
@@ -126,13 +139,13 @@ def max_pool2d(
 
 
 @operator
+@widening()
 def avg_pool2d(
     x: Operand, kernel_size: Pair, stride: Pair | None = None, padding: Padding = 0, count_include_pad: bool = True
 ) -> Tensor:
     """The mean of each window. `stride` is by default `kernel_size`. Padding counts as zeros, or not at all."""
-    x, dtype = widened(x)
     slides, margins = _pooling(x, kernel_size, stride, padding, 1)
     if count_include_pad:
-        return _windows(x, slides, margins).mean((2, 3)).astype(dtype)
+        return _windows(x, slides, margins).mean((2, 3))
     counts = _windows(ones((1, 1, *x.shape[2:]), x.dtype), slides, margins).sum((2, 3))
-    return (_windows(x, slides, margins).sum((2, 3)) / counts).astype(dtype)
+    return _windows(x, slides, margins).sum((2, 3)) / counts

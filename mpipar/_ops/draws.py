@@ -12,9 +12,9 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._ir.context import Engine, now, setting
-from mpipar._ir.graph import LazyValue, Value
+from mpipar._ir.graph import LazyValue, Value, constant
 from mpipar._partition.calls import move
-from mpipar._partition.layouts import indices
+from mpipar._partition.layouts import broadcast_as, indices
 from mpipar._primitives import elementwise as e
 from mpipar._sharding.layout import TensorType, replicated, row_major
 from mpipar._tensor.creation import filled
@@ -44,15 +44,15 @@ def next_key() -> Tensor:
     return wrap(key)
 
 
-def bits(key: Tensor, type: TensorType, like: Value | None = None) -> Value:
-    """64 random bits for each element of a tensor of this shape, with the cuts of `type` or of `like`."""
-    layout = type.layout.settled
+def bits(key: Tensor, like: TensorType | Value) -> Value:
+    """64 random bits for each element of a tensor with the shape and cuts of `like`."""
+    cuts = like if isinstance(like, Value) else like.layout.settled
     with setting(stage=None):
         terms = [
-            e.multiply(indices(type.shape, like or layout, dim, dtypes.uint64), step)
-            for dim, step in enumerate(row_major(type.shape))
+            e.multiply(indices(like.shape, cuts, dim, dtypes.uint64), step)
+            for dim, step in enumerate(row_major(like.shape))
         ]
-        position = reduce(e.add, terms) if terms else filled(TensorType((), dtypes.uint64, layout), 0, like)
+        position = reduce(e.add, terms) if terms else broadcast_as(constant(0, dtypes.uint64), (), cuts)
         return e.threefry(read(key), position)
 
 
@@ -62,10 +62,11 @@ def _fraction(random: Value, digits: int, dtype: np.dtype) -> Value:
     return e.multiply(converted(top, dtype), 2.0**-digits)
 
 
-def uniform(key: Tensor, type: TensorType, like: Value | None = None) -> Value:
-    """From 0 up to but not including 1, with as many random digits as the dtype has."""
-    digits = {dtypes.float64: 53, dtypes.float32: 24, dtypes.float16: 11, dtypes.bfloat16: 8}[type.dtype]
-    return _fraction(bits(key, type, like), digits, dtypes.computing(type.dtype))
+def uniform(key: Tensor, like: TensorType | Value, dtype: np.dtype | None = None) -> Value:
+    """From 0 up to but not including 1, with as many random digits as `dtype` has: by default that of `like`."""
+    dtype = like.dtype if dtype is None else dtype
+    digits = {dtypes.float64: 53, dtypes.float32: 24, dtypes.float16: 11, dtypes.bfloat16: 8}[dtype]
+    return _fraction(bits(key, like), digits, dtypes.computing(dtype))
 
 
 def normal(key: Tensor, type: TensorType) -> Value:

@@ -14,6 +14,7 @@ from mpipar._ops.assembly import positions
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import multiply
 from mpipar._ops.shapes import ravel, reshaped
+from mpipar._ops.widening import widening
 from mpipar._primitives import contraction
 from mpipar._primitives.contraction import Labels
 from mpipar._primitives.indexing import gather
@@ -74,11 +75,18 @@ def _operand_labels(text: str, x: Tensor) -> Labels:
 
 def _contracted(terms: list[_Term], out: Labels) -> Tensor:
     """The product of terms of one dtype, summed over the labels that `out` lacks."""
-    dtype = terms[0].tensor.dtype
     sizes = _sizes(terms)
     terms = [_without_broadcast(_diagonal(term), sizes) for term in terms]
-    if len(terms) != 2 or not set(terms[0].labels) ^ set(terms[1].labels) <= set(out):  # several steps, one rounding
-        terms = [_Term(x.astype(dtypes.computing(dtype)), labels) for x, labels in terms]
+    if len(terms) == 2 and set(terms[0].labels) ^ set(terms[1].labels) <= set(out):
+        return _product(terms[0], terms[1], out).tensor
+    return _in_steps(*(term.tensor for term in terms), labels=[term.labels for term in terms], out=out)
+
+
+@widening(None, floating=False, name="einsum")
+def _in_steps(*tensors: Tensor, labels: list[Labels], out: Labels) -> Tensor:
+    """A contraction that is more than one product: sums, then products of pairs, the smallest result first."""
+    terms = list(map(_Term, tensors, labels))
+    sizes = _sizes(terms)
 
     def needed(*done: int) -> set[int]:
         return set(out).union(*(term.labels for index, term in enumerate(terms) if index not in done))
@@ -91,10 +99,10 @@ def _contracted(terms: list[_Term], out: Labels) -> Tensor:
     while len(terms) > 1:
         i, j = min(itertools.combinations(range(len(terms)), 2), key=cost)
         kept = needed(i, j)
-        labels = tuple(label for label in dict.fromkeys(out + terms[i].labels + terms[j].labels) if label in kept)
-        terms[i] = _product(terms[i], terms[j], labels)
+        wanted = tuple(label for label in dict.fromkeys(out + terms[i].labels + terms[j].labels) if label in kept)
+        terms[i] = _product(terms[i], terms[j], wanted)
         del terms[j]
-    return _arranged(terms[0], out).astype(dtype)
+    return _arranged(terms[0], out)
 
 
 def _sizes(terms: Sequence[_Term]) -> dict[int, int]:

@@ -9,9 +9,10 @@ from mpipar._base.errors import IndexingError, ShapeError, TraceError
 from mpipar._ir.context import now
 from mpipar._ops.operator import operator
 from mpipar._ops.shapes import along_or_flat, reshaped
+from mpipar._ops.widening import widening
 from mpipar._primitives.indexing import gather, in_range, scatter
 from mpipar._tensor import creation
-from mpipar._tensor.operands import Operand, as_integer, as_value, broadcast_shape, widened
+from mpipar._tensor.operands import Operand, as_integer, as_value, broadcast_shape, promoted
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 
@@ -70,12 +71,16 @@ def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Tensor:
     Under `jit` a shape cannot depend on data: the result has exactly `minlength` bins, and a larger number raises.
     """
     x, bins = as_indices(x), as_integer(minlength, "minlength", least=0)
-    amounts, dtype = (creation.ones_like(x, dtypes.int64), dtypes.int64) if weights is None else widened(weights)
+    amounts = creation.ones_like(x, dtypes.int64) if weights is None else wrap(promoted(weights, floating=True)[0])
     if x.ndim != 1 or amounts.shape != x.shape:
         raise ShapeError(f"bincount needs a vector, and weights of its shape if any, not {x.shape} and {amounts.shape}")
     if x.size and not now.engine.records:
         bins = max(bins, x.max().item() + 1, 1)
     elif x.size and not bins:
         raise TraceError("under jit, the number of bins cannot depend on the data; give bincount a minlength")
-    index = checked(x, bins, wraps=False)
-    return wrap(scatter(read(amounts), read(index), axis=0, shape=(bins,), kind="sum")).astype(dtype)
+    return _bincount(amounts, checked(x, bins, wraps=False), bins)
+
+
+@widening(floating=False)
+def _bincount(amounts: Tensor, index: Tensor, bins: int) -> Tensor:
+    return wrap(scatter(read(amounts), read(index), axis=0, shape=(bins,), kind="sum"))

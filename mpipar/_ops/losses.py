@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
 from mpipar._ops.activations import shifted, softplus
@@ -11,12 +9,13 @@ from mpipar._ops.indexing import checked, take
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, exp, log, where
 from mpipar._ops.shapes import reshaped
+from mpipar._ops.widening import widening
 from mpipar._partition.layouts import indices
-from mpipar._tensor.operands import Operand, all_widened, as_tensor, widened
+from mpipar._tensor.operands import Operand, as_tensor
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 
-def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     """The losses as they are, their sum, or their mean: that over the sum of `weights` if there are any."""
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"there is no reduction {reduction!r}; use 'mean', 'sum' or 'none'")
@@ -26,6 +25,7 @@ def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Te
 
 
 @operator
+@widening()
 def cross_entropy(
     logits: Operand, labels: Operand, weight: Operand = None, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -47,6 +47,7 @@ def cross_entropy(
 
 
 @operator
+@widening()
 def nll_loss(
     log_probabilities: Operand,
     labels: Operand,
@@ -59,10 +60,10 @@ def nll_loss(
 
 
 def _over_labels(
-    loss: Callable[..., Tensor], logits: Operand, labels: Operand, weight: Operand, ignore_index: int, reduction: str
+    loss: Callable[..., Tensor], logits: Tensor, labels: Operand, weight: Operand, ignore_index: int, reduction: str
 ) -> Tensor:
     """Weigh and reduce `loss(logits, picked)`, where `picked(scores)` has each row's score of its label."""
-    (logits, dtype), labels = widened(logits), as_tensor(labels)
+    labels = as_tensor(labels)
     if labels.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"labels must be integers, not {labels.dtype}; convert them with .astype(mp.int64)")
     if not logits.ndim or logits.shape[:-1] != labels.shape:
@@ -81,32 +82,33 @@ def _over_labels(
             raise ShapeError(f"weight needs one entry for each of the {logits.shape[-1]} classes, not {weight.shape}")
         weights = weights * take(weight, labels)
         losses = losses * weights
-    return reduced(where(counts, losses, 0), reduction, weights).astype(dtype)
+    return _reduced(where(counts, losses, 0), reduction, weights)
 
 
-def _paired(predictions: Operand, targets: Operand) -> tuple[Tensor, Tensor, np.dtype]:
+def _check_targets(x: Tensor, y: Tensor) -> None:
     """Targets may broadcast to the predictions. The reverse, such as [n, 1] against [n], is nearly always a slip."""
-    (x, y), dtype = all_widened(predictions, targets)
     if y.ndim > x.ndim or any(b not in (1, a) for a, b in zip(x.shape[::-1], y.shape[::-1])):
         raise ShapeError(f"targets of shape {y.shape} do not fit predictions of shape {x.shape}; reshape one of them")
-    return x, y, dtype
 
 
 @operator
+@widening(2)
 def mse_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> Tensor:
     """The squared differences: their `"mean"`, their `"sum"`, or with `"none"` each of them."""
-    x, y, dtype = _paired(predictions, targets)
-    return reduced((x - y) ** 2, reduction).astype(dtype)
+    _check_targets(predictions, targets)
+    return _reduced((predictions - targets) ** 2, reduction)
 
 
 @operator
+@widening(2)
 def l1_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> Tensor:
     """The absolute differences, reduced as in `mse_loss`."""
-    x, y, dtype = _paired(predictions, targets)
-    return reduced(absolute(x - y), reduction).astype(dtype)
+    _check_targets(predictions, targets)
+    return _reduced(absolute(predictions - targets), reduction)
 
 
 @operator
+@widening(2)
 def binary_cross_entropy_with_logits(
     logits: Operand, targets: Operand, weight: Operand = None, pos_weight: Operand = None, reduction: str = "mean"
 ) -> Tensor:
@@ -119,7 +121,7 @@ def binary_cross_entropy_with_logits(
         pos_weight: Multiplies the positive class's term.
         reduction: `"mean"`, `"sum"` or `"none"`.
     """
-    x, y, dtype = _paired(logits, targets)
-    positive = y if pos_weight is None else y * pos_weight
-    losses = positive * softplus(-x) + (1 - y) * softplus(x)
-    return reduced(losses if weight is None else losses * weight, reduction).astype(dtype)
+    _check_targets(logits, targets)
+    positive = targets if pos_weight is None else targets * pos_weight
+    losses = positive * softplus(-logits) + (1 - targets) * softplus(logits)
+    return _reduced(losses if weight is None else losses * weight, reduction)

@@ -4,21 +4,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops import reductions
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, maximum, rsqrt, where
 from mpipar._ops.shapes import reshaped
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_tensor, widened
+from mpipar._ops.widening import widening
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_tensor
 from mpipar._tensor.state import assign_all
 from mpipar._tensor.tensor import Tensor
 from mpipar._transforms.gradients import with_rule
 
 
-def standardized(x: Tensor, axis: Axis, eps: float, observe: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
+def _standardized(x: Tensor, axis: Axis, eps: float, observe: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
     """`x` with mean 0 and variance 1 along `axis`. `observe` is shown the mean and variance that it had."""
 
     def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,13 +39,11 @@ def standardized(x: Tensor, axis: Axis, eps: float, observe: Callable[[Tensor, T
     return with_rule(compute, gradient, x)
 
 
-def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None, dtype: np.dtype) -> Tensor:
-    """`x * scale + shift`, in the common dtype of `dtype` and those two."""
+def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    """`x * scale + shift`, without those that are None."""
     if scale is not None:
         x = x * scale
-    if shift is not None:
-        x = x + shift
-    return x.astype(dtypes.promote([dtype, *(a.dtype for a in (scale, shift) if a is not None)]))
+    return x if shift is None else x + shift
 
 
 def _last_dims(name: str, x: Tensor, *affine: Operand) -> tuple[tuple[int, ...], list[Tensor | None]]:
@@ -62,24 +59,34 @@ def _last_dims(name: str, x: Tensor, *affine: Operand) -> tuple[tuple[int, ...],
 @operator
 def layer_norm(x: Operand, scale: Operand = None, shift: Operand = None, eps: float = 1e-5) -> Tensor:
     """`x` standardised over its last dims, as many as `scale` has, then multiplied by `scale` and moved by `shift`."""
-    x, dtype = widened(x)
+    x = as_tensor(x)
     axes, (scale, shift) = _last_dims("layer_norm", x, scale, shift)
-    return _affine(standardized(x, axes, eps), scale, shift, dtype)
+    return _layer_norm(x, scale, shift, axes, eps)
+
+
+@widening(promoting=2)
+def _layer_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, axes: Axis, eps: float) -> Tensor:
+    return _affine(_standardized(x, axes, eps), scale, shift)
 
 
 @operator
 def rms_norm(x: Operand, scale: Operand = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x * x) + eps) * scale`, over the last dims, as many as `scale` has."""
-    x, dtype = widened(x)
+    x = as_tensor(x)
     axes, (scale,) = _last_dims("rms_norm", x, scale)
-    return _affine(x * rsqrt((x * x).mean(axes, keepdims=True) + eps), scale, None, dtype)
+    return _rms_norm(x, scale, axes, eps)
+
+
+@widening(promoting=1)
+def _rms_norm(x: Tensor, scale: Tensor | None, axes: Axis, eps: float) -> Tensor:
+    return _affine(x * rsqrt((x * x).mean(axes, keepdims=True) + eps), scale, None)
 
 
 @operator
+@widening()
 def l2_normalize(x: Operand, axis: Axis = -1, eps: float = 1e-12) -> Tensor:
     """`x / sqrt(max(sum(x * x), eps))` along `axis`."""
-    x, dtype = widened(x)
-    return (x * rsqrt(maximum((x * x).sum(axis, keepdims=True), eps))).astype(dtype)
+    return x * rsqrt(maximum((x * x).sum(axis, keepdims=True), eps))
 
 
 @operator
@@ -106,12 +113,24 @@ def batch_norm(
         training: Use the batch's statistics. If False, use the running ones and leave them as they are.
         momentum: The share of the batch in the new running statistics.
     """
-    x, dtype = widened(x)
+    x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"batch_norm needs a tensor of shape [batch, channels, ...], not {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ArgumentError("batch_norm takes running_mean and running_var together, and needs them unless training")
-    axes = (0, *range(2, x.ndim))
+    running = [] if running_mean is None else [running_mean, running_var]
+    result, *moved = _batch_norm(x, scale, shift, eps, [*map(as_tensor, running)], training, momentum)
+    if moved:
+        assign_all(running, moved, "running statistics")
+    return result
+
+
+@widening()
+def _batch_norm(
+    x: Tensor, scale: Operand, shift: Operand, eps: float, running: list[Tensor], training: bool, momentum: float
+) -> tuple[Tensor, ...]:
+    """The result and, when training, the new values of the `running` mean and variance."""
+    axes, moved = (0, *range(2, x.ndim)), []
     count = reductions.count(x, axes)
 
     def per_channel(operand: Operand) -> Any:
@@ -123,27 +142,29 @@ def batch_norm(
         return reshaped(operand.astype(x.dtype), (1, x.shape[1], *(1,) * (x.ndim - 2)))
 
     def update(batch_mean: Tensor, batch_variance: Tensor) -> None:
-        pairs = (running_mean, batch_mean), (running_var, batch_variance * (count / (count - 1)))
-        moved = [widened(old)[0] * (1 - momentum) + reshaped(new, x.shape[1:2]) * momentum for old, new in pairs]
-        assign_all([running_mean, running_var], moved, "running statistics")
+        for old, new in zip(running, (batch_mean, batch_variance * (count / (count - 1)))):
+            kept = old.astype(dtypes.computing(old.dtype)) * (1 - momentum)
+            moved.append((kept + reshaped(new, x.shape[1:2]) * momentum).astype(old.dtype))
 
-    scale, shift, mean, variance = map(per_channel, (scale, shift, running_mean, running_var))
+    scale, shift = per_channel(scale), per_channel(shift)
+    statistics = list(map(per_channel, running))
     if not training:
+        mean, variance = statistics
         result = (x - mean) * rsqrt(variance + eps)
-    elif mean is not None and count < 2:
+    elif running and count < 2:
         raise ShapeError(f"a running variance needs 2 values for each channel, which {x.shape} lacks; use eval mode")
     else:
-        result = standardized(x, axes, eps, None if mean is None else update)
-    return _affine(result, scale, shift, dtype).astype(dtype)
+        result = _standardized(x, axes, eps, update if running else None)
+    return _affine(result, scale, shift), *moved
 
 
 @operator
+@widening()
 def norm(x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """A norm of vectors along one axis, or of matrices along two; by default the Euclidean norm of all elements.
 
     Vectors take any number as `ord`. Matrices take `"fro"`, 1, -1, inf and -inf. At zero, the gradient is 0.
     """
-    x, dtype = widened(x)
     axes = as_axes(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ShapeError(f"this norm runs along one axis or two, not {len(axes)}; pass axis=, or flatten {x.shape}")
@@ -156,7 +177,7 @@ def norm(x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims
         result = _vector_norm(absolute(x).sum(summed, keepdims=True), math.copysign(math.inf, ord), other)
     else:
         raise ArgumentError(f"vectors take a number as ord, and matrices 'fro', 1, -1, inf or -inf, but not {ord!r}")
-    return (result if keepdims else result.squeeze(axes)).astype(dtype)
+    return result if keepdims else result.squeeze(axes)
 
 
 def _vector_norm(sizes: Tensor, ord: float, axis: int) -> Tensor:

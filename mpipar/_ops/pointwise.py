@@ -1,6 +1,7 @@
 """Element-wise operators, with NumPy's names and broadcasting."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,22 @@ from mpipar._base.errors import DTypeError
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Primitive
 from mpipar._ops.operator import Operator, operator
+from mpipar._ops.widening import widening
 from mpipar._partition.calls import apply
 from mpipar._partition.layouts import settled
 from mpipar._primitives import elementwise as e
 from mpipar._tensor.operands import (
     Operand,
-    all_widened,
+    all_converted,
     as_integer,
     as_tensor,
     as_value,
+    common_dtype,
     converted,
-    for_arithmetic,
     for_comparison,
     is_scalar,
     promoted,
-    widened,
+    would_round,
 )
 from mpipar._tensor.tensor import Tensor, read, wrap
 
@@ -41,12 +43,21 @@ def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
     """If only floats are `allowed`, other operands become float32."""
     if primitive in _COMPARISONS:
         return wrap(_compare(primitive, *for_comparison(*operands)))
-    values, dtype = for_arithmetic(*operands, floating=allowed is FLOATS)
+    items, dtype = common_dtype(operands, floating=allowed is FLOATS)
     if dtype not in allowed:
         raise DTypeError(f"{primitive.name} does not take {dtype}; convert the operands with .astype")
+    if would_round(items, dtype):
+        return _in_float32(primitive)(*(wrap(x) if isinstance(x, Value) else x for x in items))
+    values = all_converted(items, dtype)
     if primitive in (e.multiply, e.divide) and any(_may_overflow(primitive, x) for x in values):
         values = [x if x.is_constant else settled(x, f"operand of {primitive.name}") for x in values]
-    return wrap(converted(apply(primitive, values), dtype))
+    return wrap(apply(primitive, values))
+
+
+@cache
+def _in_float32(primitive: Primitive) -> Callable[..., Tensor]:
+    """The primitive for half precision beside a scalar or an integer tensor, which must not be rounded to it."""
+    return widening(None, name=primitive.name)(partial(_apply, primitive, FLOATS))
 
 
 def _may_overflow(primitive: Primitive, factor: Value) -> bool:
@@ -135,13 +146,17 @@ def astype(x: Operand, dtype: Any) -> Tensor:
 @operator
 def power(x: Operand, y: Operand) -> Tensor:
     """`x ** y`."""
-    wide, dtype = all_widened(x, y, floating=False)
-    base, exponent = map(read, wide)
-    if dtype not in FLOATS and (dtype == dtypes.bool_ or (is_scalar(y) and y < 0)):
-        raise DTypeError(f"{dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
-    if dtype in FLOATS and is_scalar(y) and float(y) in _SIMPLE_POWERS:
-        return wrap(converted(_SIMPLE_POWERS[float(y)](base), dtype))
-    return wrap(converted(e.power(base, exponent), dtype))
+    return _power(x, y, number=y if is_scalar(y) else None)
+
+
+@widening(2, floating=False)
+def _power(x: Tensor, y: Tensor, number: float | None) -> Tensor:
+    """`number` is the exponent, if that was given as a scalar."""
+    if x.dtype not in FLOATS and (x.dtype == dtypes.bool_ or (number is not None and number < 0)):
+        raise DTypeError(f"{x.dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
+    if x.dtype in FLOATS and number is not None and float(number) in _SIMPLE_POWERS:
+        return wrap(_SIMPLE_POWERS[float(number)](read(x)))
+    return wrap(e.power(read(x), read(y)))
 
 
 @operator
@@ -152,17 +167,17 @@ def square(x: Operand) -> Tensor:
 
 
 @operator
+@widening()
 def rsqrt(x: Operand) -> Tensor:
     """`1 / sqrt(x)`."""
-    x, dtype = widened(x)
-    return (1 / sqrt(x)).astype(dtype)
+    return 1 / sqrt(x)
 
 
 @operator
+@widening()
 def tan(x: Operand) -> Tensor:
     """The tangent."""
-    x, dtype = widened(x)
-    return (sin(x) / cos(x)).astype(dtype)
+    return sin(x) / cos(x)
 
 
 @operator
@@ -192,14 +207,16 @@ def ceil(x: Operand) -> Tensor:
 def round(x: Operand, decimals: int = 0) -> Tensor:
     """`x` rounded to `decimals` places, which may be negative. Halves go to the even neighbour."""
     x, decimals = as_tensor(x), as_integer(decimals, "decimals")
-    if x.dtype not in FLOATS and decimals >= 0:
-        return x
-    wide, scale = (
-        x.astype(dtypes.computing(x.dtype) if x.dtype in FLOATS else dtypes.float64),
-        float(f"1e{abs(decimals)}"),
-    )
-    whole = wrap(e.rint(as_value(wide * scale if decimals >= 0 else wide / scale)))
-    return (whole / scale if decimals >= 0 else whole * scale).astype(x.dtype)
+    if x.dtype in FLOATS:
+        return _round(x, decimals)
+    return x if decimals >= 0 else _round(x.astype(dtypes.float64), decimals).astype(x.dtype)
+
+
+@widening()
+def _round(x: Tensor, decimals: int) -> Tensor:
+    scale = float(f"1e{abs(decimals)}")
+    whole = wrap(e.rint(read(x * scale if decimals >= 0 else x / scale)))
+    return whole / scale if decimals >= 0 else whole * scale
 
 
 @operator

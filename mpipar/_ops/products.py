@@ -1,5 +1,7 @@
 """Matrix products."""
 
+import numpy as np
+
 from mpipar._base.errors import ShapeError
 from mpipar._ir.graph import Value
 from mpipar._ops.operator import operator
@@ -15,6 +17,11 @@ _ROWS, _INNER, _COLUMNS = 100, 101, 102
 def matmul(x: Operand, y: Operand) -> Tensor:
     """`x @ y`, with NumPy's rules for vectors and batches. A cut contraction leaves a pending sum."""
     (a, b), dtype = for_arithmetic(x, y)
+    return wrap(converted(batched_dot(a, b), dtype))
+
+
+def batched_dot(a: Value, b: Value, **params: np.dtype) -> Value:
+    """`a @ b` as one call of the primitive `dot`, which also gets `params`."""
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2 if b.type.ndim > 1 else 0]:
         raise ShapeError(
             f"cannot multiply {a.type} by {b.type}: the columns of the first must be the rows of the second"
@@ -35,4 +42,4 @@ def matmul(x: Operand, y: Operand) -> Tensor:
 
     rows, columns = (_ROWS,) * (a.type.ndim > 1), (_COLUMNS,) * (b.type.ndim > 1)
     (a, left), (b, right) = labelled(a, sizes[0], (*rows, _INNER)), labelled(b, sizes[1], (_INNER, *columns))
-    return wrap(converted(dot(a, b, left=left, right=right, out=(*batch, *rows, *columns)), dtype))
+    return dot(a, b, left=left, right=right, out=(*batch, *rows, *columns), **params)

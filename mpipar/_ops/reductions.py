@@ -12,12 +12,13 @@ from mpipar._ir.graph import Value
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, astype, exp, log, sqrt, where
 from mpipar._ops.shapes import along_or_flat, concatenate, reshaped, sliced
+from mpipar._ops.widening import widening
 from mpipar._partition.decompositions import reduce_dim_by_dim
 from mpipar._partition.layouts import indices
 from mpipar._primitives import ordering
 from mpipar._primitives.contraction import reduce
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_tensor, as_value, converted, widened
-from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_tensor, as_value, converted
+from mpipar._tensor.tensor import Tensor, read, wrap
 
 
 def _reduced(value: Value, axis: Axis, keepdims: bool, kind: str) -> Tensor:
@@ -29,13 +30,13 @@ def _reduced(value: Value, axis: Axis, keepdims: bool, kind: str) -> Tensor:
     return wrap(result) if keepdims else reshaped(wrap(result), kept)
 
 
-def _accumulating(x: Operand, dtype: Any) -> tuple[Value, np.dtype]:
-    """`x` in the dtype that it is summed or multiplied in, and the dtype of the result."""
+def _accumulated(function: Callable[..., Tensor], x: Operand, dtype: Any, *args: Any) -> Tensor:
+    """`function(x, *args)`, with `x` in `dtype` if that is given. Integers and bools accumulate in 64 bits."""
     value = as_value(x, None if dtype is None else dtypes.as_dtype(dtype))
     if value.dtype in dtypes.FLOATS:
-        return converted(value, dtypes.computing(value.dtype)), value.dtype
-    wide = dtypes.uint64 if value.dtype.kind == "u" else dtypes.int64
-    return converted(value, wide), wide if dtype is None else value.dtype
+        return function(wrap(value), *args)
+    result = function(wrap(converted(value, dtypes.uint64 if value.dtype.kind == "u" else dtypes.int64)), *args)
+    return result if dtype is None else result.astype(value.dtype)
 
 
 def count(x: Tensor, axis: Axis) -> int:
@@ -46,30 +47,42 @@ def count(x: Tensor, axis: Axis) -> int:
 @operator
 def sum(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum. Half precision is summed in float32, and integers and bools in 64 bits."""
-    value, result = _accumulating(x, dtype)
-    return _reduced(value, axis, keepdims, "sum").astype(result)
+    return _accumulated(_sum, x, dtype, axis, keepdims)
+
+
+@widening(floating=False)
+def _sum(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    return _reduced(read(x), axis, keepdims, "sum")
 
 
 @operator
 def cumsum(x: Operand, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running sums along `axis`, or of the flattened tensor, with the dtypes of `sum`."""
     x, axis = along_or_flat(x, axis)
-    value, result = _accumulating(x, dtype)
-    return wrap(ordering.cumsum(value, axis=axis, reverse=False)).astype(result)
+    return _accumulated(_cumsum, x, dtype, axis)
+
+
+@widening(floating=False)
+def _cumsum(x: Tensor, axis: int) -> Tensor:
+    return wrap(ordering.cumsum(read(x), axis=axis, reverse=False))
 
 
 @operator
 def prod(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product, with the dtypes of `sum`. Its gradient is right at zeros too."""
-    value, result = _accumulating(x, dtype)
-    axes = as_axes(axis, value.type.ndim)
-    if not count(wrap(value), axes):
-        return (sum(wrap(value), axes, keepdims=keepdims) + 1).astype(result)
-    x = wrap(reduce_dim_by_dim(value, axes, _multiply_halves))
-    return (x if keepdims else x.squeeze(axes)).astype(result)
+    return _accumulated(_prod, x, dtype, axis, keepdims)
 
 
-def _multiply_halves(value: Value, dim: int) -> Value:
+@widening(floating=False)
+def _prod(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    axes = as_axes(axis, x.ndim)
+    if not count(x, axes):
+        return sum(x, axes, keepdims=keepdims) + 1
+    x = wrap(reduce_dim_by_dim(read(x), axes, _tree_product))
+    return x if keepdims else x.squeeze(axes)
+
+
+def _tree_product(value: Value, dim: int) -> Value:
     """The product along a whole dim, as a tree."""
     x = wrap(value)
     while (size := x.shape[dim]) > 1:
@@ -79,33 +92,41 @@ def _multiply_halves(value: Value, dim: int) -> Value:
     return as_value(x)
 
 
-def _sum_over(divisor: float, x: Tensor, axis: Axis, dtype: np.dtype, keepdims: bool) -> Tensor:
-    """`sum(x) / divisor` in `dtype`. As in NumPy, an integer dtype sums in itself and truncates the quotient."""
-    if dtype in dtypes.FLOATS:
-        return (sum(x, axis, keepdims=keepdims) / divisor).astype(dtype)
-    return (sum(x, axis, dtype, keepdims).astype(dtypes.float64) / divisor).astype(dtype)
+def _sum_over(divisor: float, x: Tensor, axis: Axis, integer: np.dtype | None, keepdims: bool) -> Tensor:
+    """`sum(x) / divisor`. As in NumPy, with an `integer` dtype it sums in that and truncates the quotient."""
+    if integer is None:
+        return sum(x, axis, keepdims=keepdims) / divisor
+    return (sum(x, axis, integer, keepdims).astype(dtypes.float64) / divisor).astype(integer)
 
 
-def _averaging(x: Operand, dtype: Any) -> tuple[Tensor, np.dtype]:
-    """`x` in the dtype in which its mean or variance is computed, and the dtype of that result."""
+def _statistic(function: Any, x: Operand, dtype: Any, *args: Any) -> Tensor:
+    """`function(x, integer, *args)`, where `integer` is `dtype` unless that is a float. Only floats are widened."""
     if dtype is not None and dtypes.as_dtype(dtype) not in dtypes.FLOATS:
-        return as_tensor(x), dtypes.as_dtype(dtype)
-    return widened(x if dtype is None else astype(x, dtype))
+        return function.__wrapped__(as_tensor(x), dtypes.as_dtype(dtype), *args)
+    return function(x if dtype is None else astype(x, dtype), None, *args)
 
 
 @operator
 def mean(x: Operand, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The mean, over the global tensor however it is cut."""
-    x, result = _averaging(x, dtype)
-    return _sum_over(count(x, axis), x, axis, result, keepdims)
+    return _statistic(_mean, x, dtype, axis, keepdims)
+
+
+@widening()
+def _mean(x: Tensor, integer: np.dtype | None, axis: Axis, keepdims: bool) -> Tensor:
+    return _sum_over(count(x, axis), x, axis, integer, keepdims)
 
 
 @operator
 def var(x: Operand, axis: Axis = None, dtype: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance: squared distances from the mean, summed and divided by their number less `ddof`."""
-    x, result = _averaging(x, dtype)
-    centred, freedom = x - mean(x, axis, dtypes.computing(result), keepdims=True), count(x, axis) - ddof
-    return _sum_over(freedom if freedom > 0 else 0, centred * centred, axis, result, keepdims)
+    return _statistic(_var, x, dtype, axis, ddof, keepdims)
+
+
+@widening()
+def _var(x: Tensor, integer: np.dtype | None, axis: Axis, ddof: float, keepdims: bool) -> Tensor:
+    centred, freedom = x - mean(x, axis, integer, keepdims=True), count(x, axis) - ddof
+    return _sum_over(freedom if freedom > 0 else 0, centred * centred, axis, integer, keepdims)
 
 
 def root(squares: Tensor) -> Tensor:
@@ -117,20 +138,24 @@ def root(squares: Tensor) -> Tensor:
 @operator
 def std(x: Operand, axis: Axis = None, dtype: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
-    x, result = _averaging(x, dtype)
-    variance = var(x, axis, dtypes.computing(result), ddof, keepdims)
-    return root(variance if result in dtypes.FLOATS else variance.astype(dtypes.float64)).astype(result)
+    return _statistic(_std, x, dtype, axis, ddof, keepdims)
+
+
+@widening()
+def _std(x: Tensor, integer: np.dtype | None, axis: Axis, ddof: float, keepdims: bool) -> Tensor:
+    variance = var(x, axis, integer, ddof, keepdims)
+    return root(variance) if integer is None else root(variance.astype(dtypes.float64)).astype(integer)
 
 
 @operator
+@widening()
 def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without its overflow."""
-    x, result = widened(x)
     axes = as_axes(axis, x.ndim)
     peak = max(x.detach(), axes, keepdims=True) if count(x, axes) else as_tensor(0.0)
     peak = where(absolute(peak) < math.inf, peak, 0)
     total = log(sum(exp(x - peak), axes, keepdims=True)) + peak
-    return (total if keepdims else total.squeeze(axes)).astype(result)
+    return total if keepdims else total.squeeze(axes)
 
 
 @operator

@@ -88,5 +88,5 @@ def integers(
 def categorical(logits: Operand, axis: int = -1) -> Tensor:
     """An index along `axis` for each row, with the probabilities `softmax(logits)`. The axis may be cut."""
     scores = as_value(logits, dtypes.float64)
-    chance = wrap(draws.uniform(draws.next_key(), scores.type, scores))
+    chance = wrap(draws.uniform(draws.next_key(), scores))
     return argmax(wrap(scores) - log(-log(chance)), axis)  # Gumbel's trick

@@ -15,6 +15,7 @@ from mpipar._ops.indexing import checked, picked_along
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import where
 from mpipar._ops.shapes import flatten, moveaxis, ravel, reshaped
+from mpipar._ops.widening import widening
 from mpipar._partition.decompositions import slice_or_look_up
 from mpipar._primitives import movement
 from mpipar._primitives.indexing import gather, scatter
@@ -198,19 +199,11 @@ class At:
         x = as_tensor(self._x)
         if (mask := self._plain_mask(value)) is not None:
             return where(mask, wrap(as_value(value, x.dtype)), x)
-        selection = _Selection(x, self._key)
-        values, is_last = _fitted(value, x.dtype, selection.shape), selection.is_last()
-        placed = selection.spread(where(is_last, values, values.dtype.type(0)))
-        return where(selection.spread(is_last.astype(dtypes.int8)), placed.astype(x.dtype), x)
+        return _set_at(x, wrap(as_value(value, x.dtype)), self._key)
 
     def add(self, value: Operand) -> Tensor:
         """With `value` added to the selected places, as many times as the key names each."""
-        x = as_tensor(self._x)
-        wide = dtypes.computing(x.dtype)
-        if (mask := self._plain_mask(value)) is not None:
-            return where(mask, (x + wrap(as_value(value, wide))).astype(x.dtype), x)
-        selection = _Selection(x, self._key)
-        return (x + selection.spread(_fitted(value, wide, selection.shape))).astype(x.dtype)
+        return _add_at(as_tensor(self._x), value, self._key, self._plain_mask(value))
 
     def _plain_mask(self, value: Operand) -> Tensor | None:
         """The key, ready to broadcast, if it is one mask and `value` one number. That needs no data and no gather."""
@@ -222,9 +215,25 @@ class At:
         return reshaped(mask, mask.shape + (1,) * (x.ndim - mask.ndim)) if mask.shape == shape[: mask.ndim] else None
 
 
+@widening(floating=False)
+def _set_at(x: Tensor, value: Tensor, key: Any) -> Tensor:
+    selection = _Selection(x, key)
+    values, is_last = _fitted(value, x.dtype, selection.shape), selection.is_last()
+    placed = selection.spread(where(is_last, values, values.dtype.type(0)))
+    return where(selection.spread(is_last.astype(dtypes.int8)), placed.astype(x.dtype), x)
+
+
+@widening(floating=False)
+def _add_at(x: Tensor, value: Operand, key: Any, mask: Tensor | None) -> Tensor:
+    if mask is not None:
+        return where(mask, x + wrap(as_value(value, x.dtype)), x)
+    selection = _Selection(x, key)
+    return x + selection.spread(_fitted(value, x.dtype, selection.shape))
+
+
 def _fitted(value: Operand, dtype: np.dtype, shape: Shape) -> Tensor:
-    """`value` as a tensor of `dtype` that broadcasts to `shape`, widened to a dtype in which it can be summed."""
-    given = wrap(as_value(value, dtype)).astype(dtypes.int32 if dtype == dtypes.bool_ else dtypes.computing(dtype))
+    """`value` as a tensor of `dtype` that broadcasts to `shape`, but with bools as integers, which can be summed."""
+    given = wrap(as_value(value, dtype)).astype(dtypes.int32 if dtype == dtypes.bool_ else dtype)
     surplus = max(given.ndim - len(shape), 0)
     if any(size not in (1, wanted) for size, wanted in zip(given.shape[::-1], shape[::-1] + (1,) * surplus)):
         raise ShapeError(f"cannot write values of shape {given.shape} to a selection of shape {shape}")

@@ -1,13 +1,14 @@
 """Self-attention as one primitive, so that its scores need never leave the cache.
 
 Operands are [batch, heads, sequence, width]. Results have the sequence before the heads, which is the order in
-which a model joins the heads again.
+which a model joins the heads again. Operands may be half precision; results are float32.
 """
 
 from functools import partial
 
 import numpy as np
 
+from mpipar._base import dtypes
 from mpipar._ir.primitive import Block, Kind, Op, Primitive
 from mpipar._sharding.layout import TensorType
 from mpipar._sharding.rule import Result, Rule
@@ -17,7 +18,7 @@ _OPERAND = "batch", "heads", None, None
 
 def _rule(results: int, *types: TensorType) -> Rule:
     batch, heads, sequence, width = types[0].shape
-    result = Result((batch, sequence, heads, width), types[0].dtype, ("batch", None, "heads", None))
+    result = Result((batch, sequence, heads, width), dtypes.float32, ("batch", None, "heads", None))
     return Rule(result.shape, result.dtype, (_OPERAND,) * len(types), result.factors, further=(result,) * (results - 1))
 
 

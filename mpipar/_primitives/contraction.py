@@ -72,12 +72,18 @@ def roles(left: Labels, right: Labels, out: Labels) -> Roles:
     )
 
 
-def _dot_rule(x: TensorType, y: TensorType, left: Labels, right: Labels, out: Labels) -> Rule:
+def _dot_rule(
+    x: TensorType, y: TensorType, left: Labels, right: Labels, out: Labels, dtype: np.dtype | None = None
+) -> Rule:
     sizes = dict(zip(left + right, x.shape + y.shape))
-    return Rule(tuple(sizes[label] for label in out), x.dtype, (left, right), out, ((0,), (1,)))
+    return Rule(
+        tuple(sizes[label] for label in out), x.dtype if dtype is None else dtype, (left, right), out, ((0,), (1,))
+    )
 
 
-def _dot(block: Block, x: np.ndarray, y: np.ndarray, left: Labels, right: Labels, out: Labels) -> np.ndarray:
+def _dot(
+    block: Block, x: np.ndarray, y: np.ndarray, left: Labels, right: Labels, out: Labels, dtype: np.dtype | None = None
+) -> np.ndarray:
     batch, rows, columns, inner = roles(left, right, out)
     sizes = dict(zip(left + right, x.shape + y.shape))
 
@@ -93,9 +99,11 @@ def _dot(block: Block, x: np.ndarray, y: np.ndarray, left: Labels, right: Labels
 
 
 def _dot_gradient(
-    index: int, g: Value, _: Value, x: Value, y: Value, left: Labels, right: Labels, out: Labels
+    index: int, g: Value, _: Value, x: Value, y: Value, left: Labels, right: Labels, out: Labels, **params: np.dtype
 ) -> Value:
-    return dot(g, y, left=out, right=right, out=left) if index == 0 else dot(x, g, left=left, right=out, out=right)
+    if index == 0:
+        return dot(g, y, left=out, right=right, out=left, **params)
+    return dot(x, g, left=left, right=out, out=right, **params)
 
 
 def _dot_flops(op: Op) -> int:
@@ -104,4 +112,5 @@ def _dot_flops(op: Op) -> int:
 
 
 # An einsum of two operands, with an integer label for each dim. Its gradients need no transposes or reshapes.
+# With `dtype=float32` that is the dtype of the result and of the gradients, and either operand may be half precision.
 dot = Primitive("dot", _dot_rule, _dot, _dot_gradient, Kind.CONTRACTION, flops=_dot_flops)

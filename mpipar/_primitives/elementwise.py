@@ -10,7 +10,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Kind, Op, Primitive
-from mpipar._ir.structural import if_same_type
+from mpipar._ir.structural import if_same_type, unchanged
 from mpipar._sharding.layout import TensorType
 from mpipar._sharding.rule import Rule, broadcast_factors
 
@@ -186,16 +186,37 @@ def _cast_rule(x: TensorType, dtype: np.dtype) -> Rule:
     return pointwise_rule("cast", (x,), dtype, ((0,),) if widens else ())
 
 
-cast = Primitive(
+def _is_made_by(x: Value, primitive: Primitive) -> bool:
+    return x.op is not None and x.op.primitive is primitive
+
+
+def _converted_back(op: Op, x: Value, first: Primitive) -> Value | None:
+    """What `x` was made from by the conversion `first`, if `op` restores its type."""
+    return x.inputs[0] if _is_made_by(x, first) and x.op.operands[0] is op.type else None
+
+
+cast: Primitive = Primitive(
     "cast",
     _cast_rule,
     lambda block, x, dtype: x.astype(dtype),
-    lambda index, g, out, x, dtype: cast(g, dtype=x.dtype),
+    lambda index, g, out, x, dtype: g if _is_made_by(x, narrow) else cast(g, dtype=x.dtype),
     Kind.ELEMENTWISE,
-    simplify=if_same_type,
+    simplify=lambda op, x: _converted_back(op, x, narrow) or if_same_type(op, x),
     expression=lambda op: (
         "round_to_odd({0})" if op.type.dtype in dtypes.HALVES and op.operands[0].dtype in _WIDE else "{0}"
     ),
+)
+
+# A cast of float32 to the half precision that it was widened from. It loses nothing, so unlike `cast` it is linear,
+# does not round the cotangent, and cancels against a cast before or after it.
+narrow: Primitive = Primitive(
+    "narrow",
+    lambda x, dtype: pointwise_rule("narrow", (x,), dtype, ((0,),)),
+    cast.evaluate,
+    unchanged,
+    Kind.ELEMENTWISE,
+    simplify=lambda op, x: _converted_back(op, x, cast),
+    expression=cast.expression,
 )
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -54,13 +54,13 @@ def converted(value: Value, dtype: np.dtype | None) -> Value:
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
     """The operands in their common dtype, which is a float if `floating`. Scalars never widen a float tensor."""
-    items, dtype = _common_dtype(operands, floating)
-    return _all_converted(items, dtype)
+    items, dtype = common_dtype(operands, floating)
+    return all_converted(items, dtype)
 
 
 def for_arithmetic(*operands: Operand, floating: bool = False) -> tuple[list[Value], np.dtype]:
     """Like `promoted`, but in float32 where half precision would round an operand; and the dtype of the result."""
-    items, dtype = _common_dtype(operands, floating)
+    items, dtype = common_dtype(operands, floating)
     return _unrounded(items, dtype), dtype
 
 
@@ -70,7 +70,7 @@ def for_comparison(*operands: Operand) -> list[Value]:
     As in NumPy and PyTorch a scalar is rounded, so that `float16(0.1) == 0.1`, but never to 0 or infinity. No dtype
     holds both uint64 and a signed integer, so those keep their own.
     """
-    items, dtype = _common_dtype(operands)
+    items, dtype = common_dtype(operands)
     has_floats = (isinstance(x, float) or getattr(x, "dtype", None) in dtypes.FLOATS for x in items)
     if dtype in dtypes.FLOATS and not any(has_floats):
         return [x if isinstance(x, Value) else as_value(x) for x in items]
@@ -87,7 +87,7 @@ def _rounded_in_range(number: Any, half: np.dtype) -> Any:
     return rounded if 0 < abs(rounded) < np.inf else number
 
 
-def _common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[list[Any], np.dtype]:
+def common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[list[Any], np.dtype]:
     """The operands as Values, but scalars as they are, and the dtype to which they promote."""
     items = [read(x) if isinstance(x, Tensor) else x if is_scalar(x) else as_value(x) for x in operands]
     present = {x.type.dtype for x in items if isinstance(x, Value)}
@@ -98,14 +98,18 @@ def _common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[
     return items, present.pop() if len(present) == 1 else dtypes.promote(present)
 
 
-def _all_converted(items: Iterable[Any], dtype: np.dtype) -> list[Value]:
+def all_converted(items: Iterable[Any], dtype: np.dtype) -> list[Value]:
     """Values and scalars as Values of `dtype`."""
     return [converted(x, dtype) if isinstance(x, Value) else constant(x, dtype) for x in items]
 
 
 def _unrounded(items: list[Any], dtype: np.dtype) -> list[Value]:
-    rounds = dtype in dtypes.HALVES and not all(_is_exact_in(dtype, x) for x in items)
-    return _all_converted(items, dtypes.float32 if rounds else dtype)
+    return all_converted(items, dtypes.float32 if would_round(items, dtype) else dtype)
+
+
+def would_round(items: list[Any], dtype: np.dtype) -> bool:
+    """Whether `dtype` is half precision, and may not hold one of these Values and scalars exactly."""
+    return dtype in dtypes.HALVES and not all(_is_exact_in(dtype, x) for x in items)
 
 
 def _is_exact_in(half: np.dtype, item: Any) -> bool:
@@ -113,18 +117,6 @@ def _is_exact_in(half: np.dtype, item: Any) -> bool:
         return item.dtype in (half, dtypes.bool_)
     with np.errstate(over="ignore"):
         return float(np.array(float(item), half)) == float(item)
-
-
-def widened(x: Operand) -> tuple[Tensor, np.dtype]:
-    """A float operand in the dtype that it is computed in, and the dtype of its result."""
-    (x,), dtype = all_widened(x)
-    return x, dtype
-
-
-def all_widened(*operands: Operand, floating: bool = True) -> tuple[list[Tensor], np.dtype]:
-    """The operands in the dtype that they are computed in together, and the dtype of their result."""
-    items, dtype = _common_dtype(operands, floating)
-    return list(map(wrap, _all_converted(items, dtypes.computing(dtype)))), dtype
 
 
 def _scalar_dtype(number: Any, others: set[np.dtype]) -> np.dtype:
