@@ -13,7 +13,7 @@ from mpipar._partition.zero import split_over
 from mpipar._primitives.elementwise import add, cast
 from mpipar._primitives.movement import broadcast, iota
 from mpipar._sharding.grid import Grid, contains
-from mpipar._sharding.layout import Layout, Shape, make_layout, replicated, translate
+from mpipar._sharding.layout import Layout, Shape, TensorType, make_layout, replicated, translate
 
 LayoutSource = Layout | Value
 """A layout, or a value whose cuts are meant."""
@@ -35,6 +35,18 @@ def laid_out_like(value: Value, model: Value, why: str, keeps_pending: bool = Fa
 def laid_out_as_gradient(value: Value, leaf: Value, axis: str | None, why: str, is_gradient: bool = False) -> Value:
     """`value` with the cuts of `leaf`, and also cut over the mesh `axis` over which its optimizer splits updates."""
     return move(value, split_over(leaf.type, axis), why, is_gradient=is_gradient)
+
+
+def state_layout(shape: Shape, leaf: TensorType, axis: str | None) -> Layout:
+    """Where an optimizer keeps state for `leaf`: cut like its gradient or, for a scalar, whole on its ranks."""
+    layout = split_over(leaf, axis)
+    return layout if shape else replicated(layout.grid, 0)
+
+
+@macro
+def laid_out_as_state(value: Value, leaf: Value, axis: str | None) -> Value:
+    """`value` under its `state_layout`."""
+    return move(value, state_layout(value.shape, leaf.type, axis), "a new layout")
 
 
 @macro

@@ -1,6 +1,6 @@
 """Writing to tensors: the only things that change are a tensor's value and its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,9 +8,8 @@ from mpipar._base.errors import DTypeError, GradientError, ShapeError
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Role, Value, initializer_of, next_serial
 from mpipar._partition.calls import move
-from mpipar._partition.layouts import laid_out_as_gradient, laid_out_like
+from mpipar._partition.layouts import laid_out_as_gradient, laid_out_as_state, laid_out_like, state_layout
 from mpipar._partition.tape import detached
-from mpipar._partition.zero import split_over
 from mpipar._primitives.movement import broadcast
 from mpipar._sharding.layout import Layout
 from mpipar._tensor.operands import Operand, as_value
@@ -68,6 +67,16 @@ def replace(variable: Tensor, value: Value) -> None:
 
 def relayout(variable: Tensor, layout: Layout) -> None:
     """Change a tensor's layout in place. One that is still lazy stays so."""
+    _relayout(variable, layout, lambda value: move(value, layout, "a new layout"))
+
+
+def relayout_state(state: Tensor, leaf: Tensor) -> None:
+    """Make an optimizer's `state` follow the layout of `leaf`, also when a trace is partitioned again."""
+    layout = state_layout(state.shape, leaf._value.type, leaf._shard_over)
+    _relayout(state, layout, lambda value: laid_out_as_state(value, peek(leaf), leaf._shard_over))
+
+
+def _relayout(variable: Tensor, layout: Layout, moved: Callable[[Value], Value]) -> None:
     old = variable._value
     if old.type.layout is layout:
         return
@@ -75,14 +84,9 @@ def relayout(variable: Tensor, layout: Layout) -> None:
         replace(variable, LazyValue(old.type.laid_out(layout), initializer))
     else:
         with setting(taping=False):
-            replace(variable, move(read(variable), layout, "a new layout"))
+            replace(variable, moved(read(variable)))
     if variable._grad is not None:
         variable.grad = variable.grad
-
-
-def gradient_layout(leaf: Tensor) -> Layout:
-    """The leaf's own layout or, if its optimizer splits the update, that of the optimizer's state."""
-    return split_over(leaf._value.type, leaf._shard_over)
 
 
 def set_grad(leaf: Tensor, gradient: Operand) -> None:

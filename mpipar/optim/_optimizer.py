@@ -11,11 +11,11 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, TraceError
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Value, initializer_of
-from mpipar._partition.layouts import laid_out_as_gradient
+from mpipar._partition.layouts import laid_out_as_gradient, state_layout
 from mpipar._partition.zero import split_over
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._tensor.creation import filled
-from mpipar._tensor.state import assign, assign_all, gradient_layout, relayout
+from mpipar._tensor.state import assign, assign_all, relayout_state
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 
@@ -210,12 +210,13 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """Zeros at first, and laid out as the parameter's gradient is now."""
-        state, layout = self._states[parameter], gradient_layout(parameter)
-        moments = TensorType(parameter._value.shape, dtypes.computing(parameter.dtype), layout)
-        names = self._state_names(group)
-        for name in names:
-            type = TensorType((), dtypes.float64, replicated(layout.grid, 0)) if name == "step" else moments
-            relayout(state.setdefault(name, _state(type)), type.layout)
+        state = self._states[parameter]
+        for name in self._state_names(group):
+            if name not in state:
+                shape, dtype = ((), dtypes.float64) if name == "step" else (parameter.shape, parameter.dtype)
+                layout = state_layout(shape, parameter._value.type, parameter._shard_over)
+                state[name] = _state(TensorType(shape, dtypes.computing(dtype), layout))
+            relayout_state(state[name], parameter)
         return state
 
     def _check(self, settings: dict[str, Any]) -> None:

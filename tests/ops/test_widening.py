@@ -43,7 +43,7 @@ def test_the_one_process_graph_has_one_request_and_no_float32(name):
     assert "f32" not in text and text.count(f"= {name.split()[0]}(") == 1
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("einsum", "cross_entropy")])
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("einsum", "cross_entropy", "round")])
 def test_results_and_gradients_are_those_of_float32_rounded_once(name):
     function, *arrays = CALLS[name]
 

@@ -149,6 +149,12 @@ PROGRAMS = {
         [np.zeros((3, 5), np.uint64)],
         False,
     ),
+    "narrow": (
+        lambda x: wrap(e.narrow(read(x.astype(mp.float32)), dtype=mp.bfloat16)).astype(x.dtype),
+        lambda x: x,
+        [np.round(X * 16) / 16],
+        False,
+    ),
     "attend": (fused_attention, attended, HEADS, True),
     "attend_gradients": (fused_attention, attended, HEADS, True),
     "alias": (lambda x: mp.grad(lambda y: (y * y * x).sum())(x), lambda x: 2 * x * x, [X], True),
@@ -191,6 +197,20 @@ def test_cast_passes_its_gradient_back_in_the_operands_dtype():
     gradient = mp.grad(lambda x: (x.astype(mp.float64) * Y).sum())(X.astype(np.float32))
     np.testing.assert_array_equal(gradient.numpy(), Y.astype(np.float32))
     assert gradient.dtype == mp.float32
+
+
+@pytest.mark.mpi
+def test_narrow_restores_half_precision_and_does_not_round_the_cotangent():
+    def product(x):
+        half = e.narrow(read(x), dtype=mp.bfloat16)
+        assert half.dtype == mp.bfloat16
+        return wrap(contraction.dot(half, read(y), left=(0, 1), right=(0, 1), out=(), dtype=mp.float32))
+
+    x, y = mp.tensor(X, mp.bfloat16).astype(mp.float32), mp.tensor(Y, mp.float32)
+    for function in mp.value_and_grad(product), mp.jit(mp.value_and_grad(product)):
+        value, gradient = function(x)
+        np.testing.assert_allclose(value.item(), (x.numpy() * Y).sum(), rtol=1e-5)
+        np.testing.assert_array_equal(gradient.numpy(), y.numpy())
 
 
 @pytest.mark.parametrize(
