@@ -99,5 +99,8 @@ def shared_half_dtype(*operands: Tensor) -> np.dtype | None:
 
 
 def product_operand(x: Tensor, half: np.dtype | None) -> Value:
-    """`x`, whose elements were widened from `half`, in that dtype again: a back end may multiply it faster."""
-    return read(x) if half is None else narrow(read(x), dtype=half)
+    """`x`, whose elements were widened from `half`, in that dtype again: a back end may multiply it faster.
+
+    An eager call keeps float32, since only the compiler can cancel or fuse the conversions.
+    """
+    return narrow(read(x), dtype=half) if half is not None and now.engine.records else read(x)
