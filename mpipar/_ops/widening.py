@@ -43,6 +43,9 @@ def widening(
 
         def run(items: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any], dtype: np.dtype) -> Any:
             returned = function(*map(wrap, all_converted(items, dtypes.computing(dtype))), *rest, **kwargs)
+            return finish(returned, rest, dtype)
+
+        def finish(returned: Any, rest: Sequence[Any], dtype: np.dtype) -> Any:
             if promoting:
                 dtype = dtypes.promote([dtype, *(x.dtype for x in rest[:promoting] if x is not None)])
             if isinstance(returned, tuple):
@@ -51,6 +54,8 @@ def widening(
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if count == 1 and args and type(args[0]) is Tensor and args[0].dtype is dtypes.float32:  # the common case
+                return finish(function(*args, **kwargs), args[1:], dtypes.float32)
             if count is not None and len(args) < count:
                 bound = signature.bind(*args, **kwargs)
                 args, kwargs = bound.args, bound.kwargs
