@@ -40,7 +40,7 @@ def plain_calls(primitive):
     """For each dtype that has an expression, as many operands as that names, and no parameters."""
     for dtype in DTYPES:
         if expression := expression_for(primitive, dtype):
-            yield special_values(dtype, 1 + max(map(int, re.findall(r"{(\d+)}", expression)))), {}
+            yield special_values(dtype, 1 + max(map(int, re.findall(r"{(\d+)}", expression)), default=0)), {}
 
 
 def unusual_calls(name):

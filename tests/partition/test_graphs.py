@@ -15,8 +15,6 @@ from mpipar._report.plan import Plan
 from mpipar._tensor.mesh import layout_from
 from mpipar._tensor.tensor import read, wrap
 
-pytestmark = pytest.mark.quick
-
 
 @pytest.mark.mpi
 def test_a_traced_gpt_step_is_partitioned_again_under_other_layouts():
@@ -55,6 +53,7 @@ def test_a_traced_gpt_step_is_partitioned_again_under_other_layouts():
     close(expected[-1], step(tokens).numpy())
 
 
+@pytest.mark.quick
 def test_the_same_graph_gives_data_or_tensor_parallel_plans():
     with mp.dry_run(4):
         mesh = mp.make_mesh(x=4)
@@ -72,6 +71,7 @@ def test_the_same_graph_gives_data_or_tensor_parallel_plans():
         assert collectives(whole, mp.Shard(1), mp.Shard(0)) == [("all_reduce", "operand 0 of tanh")]
 
 
+@pytest.mark.quick
 def test_the_one_process_graph_does_not_depend_on_layouts():
     def program(x):
         values, places = mp.top_k(mp.attention(x, x, x)[:, 0], 1, axis=1)
@@ -86,6 +86,7 @@ def test_the_one_process_graph_does_not_depend_on_layouts():
 
 
 @pytest.mark.parametrize("shapes", [((64, 8), (8, 8)), ((8, 8), (8, 64))])
+@pytest.mark.quick
 def test_requires_grad_changes_no_layout(shapes):
     with mp.dry_run(4):
         mesh, found = mp.make_mesh(x=4), set()
