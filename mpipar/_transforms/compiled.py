@@ -90,7 +90,10 @@ class Compiled:
         self.guards = state.guards()
         self._read_cells(list(trace.journal.cells.values()), state)
         self._read_identities(trace, state)
-        self.is_differentiable = not trace.differentiated and any(value.tracked for value in self.results)
+        # A training step stays off the tape, which would hold its old parameters; but not if it is inside `grad`.
+        is_inside_grad = any(value.tracked and value.owner is None for value in self.inputs)
+        is_wanted = is_inside_grad or not trace.differentiated
+        self.is_differentiable = is_wanted and any(value.tracked for value in self.results)
         outputs = [value for _, value, _ in self._writes] + self.results
         self.graph = trace.one_process_graph(self.inputs, outputs)
         """From the state and arguments that it reads, to the state that it writes and then its results."""

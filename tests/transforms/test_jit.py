@@ -257,3 +257,14 @@ def test_an_index_out_of_range_stops_a_plan_before_it_changes_state():
         step(np.array([0, 3]))
     step(np.array([0, 0]))
     close(table, [[-1, -1], [1, 1], [1, 1]])
+
+
+def test_a_jitted_function_that_calls_backward_passes_an_outer_gradient_on():
+    w = mp.nn.Parameter(np.float32(2))
+
+    def f(x):
+        (w * w).backward()
+        return (x * w * 3).sum()
+
+    close(mp.grad(mp.jit(f))(rows(distinct(3))), np.full(3, 6.0))
+    assert w.grad.item() == 4
