@@ -84,7 +84,7 @@ class _Builder:
         return self._seen[key][0]
 
     def _call(self, like: Node, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
-        if op.kind is Kind.IDENTITY:
+        if op.is_identity:
             return inputs[: len(op.types)]
         if op.primitive.simplify and (equal := op.primitive.simplify(op, *inputs)):
             return (equal,)

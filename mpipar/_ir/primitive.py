@@ -115,6 +115,7 @@ class Op(metaclass=Interned):
         self.may_fail = primitive.may_fail or any(body.may_fail for body in self.bodies)
         self.leg: Leg | None = self.params.get("leg")
         self.communicates = self.leg is not None and self.leg.kind != LOCAL
+        self.is_identity = self.kind is Kind.IDENTITY
         self.is_view = primitive.view is not None and not self.communicates
         self.differentiable = primitive.gradient is not None and any(t.dtype in dtypes.FLOATS for t in types)
         self.has_half_operands = any(t.dtype in dtypes.HALVES for t in operands)

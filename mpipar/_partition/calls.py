@@ -17,6 +17,9 @@ from mpipar._primitives.elementwise import cast
 from mpipar._sharding.grid import Grid, contains
 from mpipar._sharding.layout import Layout, TensorType
 
+# Python 3.11 takes long to look an enum's member up, and these are needed for every call.
+_CONSTANT, _PARAMETER, _DATA = Role.CONSTANT, Role.PARAMETER, Role.DATA
+
 
 class Partitioning(Engine):
     """Base class of the engines, which differ only in what `run` does with a partitioned call."""
@@ -45,23 +48,18 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
     if now.transcript is not None:
         arguments = {"operands": list(operands), "params": params, "hint": hint}
         return now.transcript.record(partial(apply, primitive), primitive.name, arguments)
-    known = []
+    known: tuple[tuple[TensorType, bool], ...] = ()
     for x in operands:
         if x.type.layout.pending and was_reduced(x):
-            return apply(primitive, [reduced_if_known(y) for y in operands], params, hint)
-        known.append((x.type, x.role is Role.PARAMETER))
-    if isinstance(hint, Value):
+            return apply(primitive, list(map(reduced_if_known, operands)), params, hint)
+        known += ((x.type, x.role is _PARAMETER),)
+    if hint is not None and isinstance(hint, Value):
         hint = hint.type.layout
-    op, reshards, needs_float32, needs_settling = _decide(primitive, params, tuple(known), hint, now.stage, now.defers)
+    op, reshards, needs_float32, needs_settling = _decide(primitive, params, known, hint, now.stage, now.defers)
     if reshards:
-        meets_data = any(x.role > Role.PARAMETER for x in operands)
-        operands = [
-            x if x.type is t else move(x, t.layout, f"operand {index} of {primitive.name}", meets_data and t.ndim > 1)
-            for index, (x, t) in enumerate(zip(operands, op.operands))
-        ]
+        operands = _resharded(operands, op)
     if needs_float32:
-        wide = [cast(x, dtype=dtypes.float32) if x.dtype == dtypes.float16 else x for x in operands]
-        return cast(apply(primitive, wide, params, hint), dtype=dtypes.float16)
+        return cast(apply(primitive, list(map(_without_float16, operands)), params, hint), dtype=dtypes.float16)
     results = emit(op, tuple(operands))
     if reshards and results[0].tracked and not now.engine.records:
         for x in operands:
@@ -70,6 +68,18 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
     if needs_settling:
         return move(results[0], op.type.layout.settled, f"a {op.type.layout.reduction} along a cut dim")
     return results if primitive.has_several_results else results[0]
+
+
+def _resharded(operands: Sequence[Value], op: Op) -> list[Value]:
+    meets_data = any(x.role > _PARAMETER for x in operands)
+    return [
+        x if x.type is t else move(x, t.layout, f"operand {index} of {op.name}", meets_data and t.ndim > 1)
+        for index, (x, t) in enumerate(zip(operands, op.operands))
+    ]
+
+
+def _without_float16(value: Value) -> Value:
+    return cast(value, dtype=dtypes.float32) if value.dtype == dtypes.float16 else value
 
 
 @lru_cache(maxsize=8192)
@@ -98,14 +108,14 @@ def _serves(held: Layout, wanted: Layout) -> bool:
 
 def emit(op: Op, operands: tuple[Value, ...], why: str = "") -> tuple[Value, ...]:
     """Run or record a call whose operands have the types that it needs."""
-    engine, tracked, role = now.engine, False, Role.CONSTANT
+    engine, tracked, role = now.engine, False, _CONSTANT
     for x in operands:
         if x.tracked:
             tracked = True
         if x.role > role:
             role = x.role
-    results = tuple(map(Value, op.types))
-    if Role.CONSTANT < role < Role.DATA:
+    results = tuple(map(Value, op.types)) if op.primitive.has_several_results else (Value(op.type),)
+    if role is not _DATA and role is not _CONSTANT:
         for result in results:
             result.role = role
     is_taped = tracked and op.differentiable and now.taping
@@ -150,7 +160,7 @@ def move(
         if remembers and op.type.layout is value.type.layout.settled and not was_reduced(value):
             _first_name(value).settled = True if moved.data is None else moved.data
         is_gather = op.communicates and not source.pending and op.type.layout.grid is source.grid
-        if for_use and is_gather and moved.role is Role.PARAMETER:
+        if for_use and is_gather and moved.role is _PARAMETER:
             moved.transient = True
             if moved.node is None:
                 new_node(op, (value,), (moved,), why)

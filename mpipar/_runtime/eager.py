@@ -12,7 +12,7 @@ from mpipar._base.errors import Error, TraceError
 from mpipar._base.location import user_line
 from mpipar._ir.context import Context, now, setting
 from mpipar._ir.graph import LazyValue, Value
-from mpipar._ir.primitive import Kind, Op
+from mpipar._ir.primitive import Op
 from mpipar._partition.calls import Partitioning
 from mpipar._runtime.consensus import first_error
 from mpipar._runtime.hooks import announce, eager_observers, watchers
@@ -51,15 +51,19 @@ class Eager(Partitioning):
     def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
         """Compute this rank's blocks of the results."""
         started = eager_observers and perf_counter()
-        digest = hash((op.digest, *[x.digest for x in operands]))
+        digest, arrays = op.digest, []
+        for x in operands:
+            digest = hash((digest, x.digest))
+            arrays.append(x.data)
         if op.communicates:
             with turn:
                 blocks: Sequence[Any] = [self._reshard(op.params["leg"], operands[0], digest, why)]
         else:
-            blocks = self._compute_together(op, operands) if op.may_fail else self._compute(op, operands)
-        for result, block in zip(results, blocks):
-            result.data, result.digest = block, digest
-            digest += 1
+            blocks = self._compute_together(op, arrays) if op.may_fail else self._compute(op, arrays)
+        index = 0
+        for result in results:
+            result.data, result.digest = blocks[index], digest + index
+            index += 1
         if started:
             for observer in eager_observers:
                 observer(op, started, perf_counter())
@@ -86,18 +90,18 @@ class Eager(Partitioning):
         """The number in a scalar that this rank holds."""
         return host_block(value).item()
 
-    def _compute(self, op: Op, operands: tuple[Value, ...]) -> Sequence[Any]:
-        if op.kind is Kind.IDENTITY:
-            return [x.data for x in operands]
+    def _compute(self, op: Op, arrays: list[Any]) -> Sequence[Any]:
+        if op.is_identity:
+            return arrays
         block = op.block(self.rank)
         if block is None:
             return [np.empty(type.local_shape(self.rank), type.dtype) for type in op.types]
-        return selected.backend.evaluate(block, [x.data for x in operands])
+        return selected.backend.evaluate(block, arrays)
 
-    def _compute_together(self, op: Op, operands: tuple[Value, ...]) -> Sequence[Any]:
+    def _compute_together(self, op: Op, arrays: list[Any]) -> Sequence[Any]:
         """Raise on all ranks what only those that hold the wrong values can see."""
         try:
-            blocks, problem = self._compute(op, operands), None
+            blocks, problem = self._compute(op, arrays), None
         except Error as error:
             blocks, problem = (), type(error)(f"{error} (at {now.where or user_line()})")
         if not all(x.layout.is_whole for x in op.operands) or op.grid.size < self.world.size:
