@@ -1,4 +1,4 @@
-"""The pytest plugin that installing mpipar registers. It hands reports to `mpipar._tools.pytest_plugin`.
+"""The pytest plugin that installing mpipar registers. It hands reports to `mpipar._runtime.pytest_reports`.
 
 pytest loads this module into every project of the environment, before their conftest.py. So it lies outside the
 package, imports neither that nor NumPy until the tests do, and uses only what old versions of pytest and pluggy have.
@@ -50,12 +50,13 @@ class _Relay:
             self._first_failure = report
             # The test may have failed on this rank before an import that the other ranks have reached.
             self._uses_mpipar |= _imports_mpipar(getattr(node, "path", None) or node.fspath)
+        if self._config.pluginmanager.has_plugin("mpipar._tools.pytest_plugin"):  # which passes them on itself
+            return
         if self._uses_mpipar or sys.modules.get("mpipar"):
             with suppress(ImportError):  # a test that needs it has failed of that already
-                from mpipar._tools import pytest_plugin
+                from mpipar._runtime.pytest_reports import handle_report
 
-                if not self._config.pluginmanager.is_registered(pytest_plugin):
-                    pytest_plugin.handle_report(self._first_failure or report)
+                handle_report(self._first_failure or report)
 
 
 def _imports_mpipar(file: Any) -> bool:

@@ -18,7 +18,7 @@ PAGES = {
     "operators": ("Operators", r"\.(_ops(?!\.sampling)|linalg|local_map)\b"),
     "compiling": ("Gradients and compiling", r"\.(gradients|jit|microbatch|control|custom_vjp)$"),
     "world": ("Ranks and meshes", r"\.(world|mesh|placements)$"),
-    "tools": ("Plans, profiles and tests", r"\.(_report|_tools|profiler|tracing|collective|testing|debug)\b"),
+    "tools": ("Plans, profiles and tests", r"\.(_report|nans|visualize|profiler|tracing|collective|testing|debug)\b"),
     "tensors": ("Tensors", r""),
 }
 """By file, the title and a pattern. A name goes to the first page whose pattern its module matches."""

@@ -127,8 +127,8 @@ from mpipar._tensor.distribute import from_local, reshard, shard_tensor, tensor
 from mpipar._tensor.mesh import ProcessMesh, make_mesh
 from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.visualize import visualize
 from mpipar._tensor.world import barrier, forbid_collectives, init, print, rank, record_collectives, world_size
-from mpipar._tools.visualize import visualize
 from mpipar._transforms.control import cond, scan, while_loop
 from mpipar._transforms.custom_vjp import custom_vjp
 from mpipar._transforms.gradients import grad, no_grad, recompute, value_and_grad, vjp

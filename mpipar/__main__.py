@@ -2,6 +2,6 @@
 
 import sys
 
-from mpipar._tools.command import main
+from mpipar._cli.command import main
 
 sys.exit(main())

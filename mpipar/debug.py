@@ -1,5 +1,5 @@
 """Finds where a computation goes wrong."""
 
-from mpipar._tools.nans import NanError, check_nans
+from mpipar._runtime.nans import NanError, check_nans
 
 __all__ = ["NanError", "check_nans"]

@@ -43,6 +43,10 @@ class Engine:
     """Whether public operators note their name in `now.operator`."""
     differentiated = False
     """Whether `backward` has been called under it."""
+    invents_data = False
+    """Whether a tensor without data gives `invent_whole` and `invent_block` where it would raise."""
+    checkpoints: dict[str, Any] | None = None
+    """If given, `save` writes no file, and keeps its JSON values here for `load`, by absolute path."""
     grid: Grid
     """All the ranks."""
     rank: int
@@ -66,6 +70,18 @@ class Engine:
 
     def read_scalar(self, value: Any) -> Any:
         """The number in a scalar that this rank holds. Only an engine that does not record has it."""
+        raise NotImplementedError
+
+    def call_jitted(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a jitted function without compiling it. Every engine is asked to but the ordinary eager one."""
+        return jitted._inline(args, kwargs)
+
+    def invent_whole(self, tensor: Any, dst: int | None) -> Any:
+        """What `tensor.numpy(dst)` gives, if the engine `invents_data`."""
+        raise NotImplementedError
+
+    def invent_block(self, tensor: Any) -> Any:
+        """What `tensor.local` gives, if the engine `invents_data`."""
         raise NotImplementedError
 
     def touch(self, holder: Any, attribute: str) -> None:

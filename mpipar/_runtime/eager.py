@@ -60,10 +60,8 @@ class Eager(Partitioning):
                 blocks: Sequence[Any] = [self._reshard(op.params["leg"], operands[0], digest, why)]
         else:
             blocks = self._compute_together(op, arrays) if op.may_fail else self._compute(op, arrays)
-        index = 0
-        for result in results:
+        for index, result in enumerate(results):
             result.data, result.digest = blocks[index], digest + index
-            index += 1
         if started:
             for observer in eager_observers:
                 observer(op, started, perf_counter())

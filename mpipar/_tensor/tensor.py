@@ -107,13 +107,18 @@ class Tensor:
     @property
     def local(self) -> np.ndarray:
         """This rank's block, read-only. Of a pending sum, this rank's addend."""
-        view = _data(read(self), ".local").view()
+        value = read(self)
+        if value.data is None and now.engine.invents_data:
+            return now.engine.invent_block(self)
+        view = _data(value, ".local").view()
         view.flags.writeable = False
         return view
 
     def numpy(self, dst: int | None = None) -> Any:
         """The global value as a new array: on every rank, or on rank `dst` with None on the others."""
         value, engine = read(self), now.engine
+        if value.data is None and engine.invents_data:
+            return engine.invent_whole(self, dst)
         held = _data(value, ".numpy()")
         if dst is not None and dst not in engine.grid.members:
             raise ArgumentError(f"dst must be a rank from 0 to {engine.grid.size - 1}, not {dst!r}")

@@ -1,1 +1,1 @@
-"""The command line, and helpers for tests and debugging."""
+"""Only keeps the name under which release 0.1.0 had its pytest plugin."""

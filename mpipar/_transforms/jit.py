@@ -79,8 +79,7 @@ class Jitted(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function. Inside another `jit` or a `dry_run` it becomes part of that."""
         if now.engine is not EAGER:
-            with substituted((args, kwargs), as_argument) as (args, kwargs):
-                return self.__wrapped__(*args, **kwargs)
+            return now.engine.call_jitted(self, args, kwargs)
         with turn:
             compiled, found, values = self._find(args, kwargs)
             _running.append(compiled)
@@ -92,6 +91,10 @@ class Jitted(Wrapper):
         """The Plan of a call with these arguments. Nothing runs, changes or communicates."""
         with turn:
             return self._trace(args, kwargs).plan
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with substituted((args, kwargs), as_argument) as (args, kwargs):
+            return self.__wrapped__(*args, **kwargs)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any], list[Value]]:
         entries, mode = self._cache.entries, (now.taping, now.stage)

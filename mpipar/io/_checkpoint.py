@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import json
+import os
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -47,6 +48,9 @@ def save(path: PathLike, state: Any, metadata: Mapping[str, Any] | None = None, 
         metadata: Entries for the file's `__metadata__`, which other tools show. All but strings are stored as JSON.
         rename: A dict or a function that gives the key in the file for a tensor's path, or None to leave it out.
     """
+    if (kept := now.engine.checkpoints) is not None:
+        kept[os.path.abspath(path)] = Contents(state, None).values
+        return
     path = common_path(path)
     with together(f"write {path}"):
         contents = Contents(state, rename)
@@ -86,6 +90,8 @@ def load(
         rename: As for `save`: the key in the file for a tensor's path.
         verify: Compare what is read with the file's checksums. Pass False to salvage a damaged or an edited file.
     """
+    if (kept := now.engine.checkpoints) and os.path.abspath(path) in kept:
+        return kept[os.path.abspath(path)]
     path, reader = common_path(path), CheckedReader()
     with ExitStack() as stack:
         with together(f"read {path}"):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from jobs import ROOT, job_environment
 
-from mpipar._tools.command import main
+from mpipar._cli.command import main
 
 BIN = str(Path(sys.executable).parent)
 

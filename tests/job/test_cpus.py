@@ -91,7 +91,7 @@ def one_cpu():
 def test_a_real_quota_limits_the_threads(one_cpu):
     source = """import os; os.sched_getaffinity = lambda _: set(range(64))
 from mpipar._runtime.session import session
-from mpipar._tools.doctor import _threads
+from mpipar._report.installation import _threads
 print(session().threads, next(_threads()).text)"""
     environment = {name: value for name, value in job_environment().items() if not name.endswith("_NUM_THREADS")}
     command = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', one_cpu, sys.executable, "-c", source]

@@ -10,8 +10,10 @@ _PADDING = 64
 """No block of queries or panel of columns is wider."""
 
 
-def _lower(call: Call, rank: int, threads: int) -> Launch:
+def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     op = call.step.op
+    if op.type.dtype != np.float32:
+        return None
     batch, heads, length, width = call.inputs[0].shape
     # An odd number of cache lines, so that the pieces do not compete for the same places in the cache.
     piece = -(-length // _PADDING) * -(-width // _PADDING) * _PADDING**2 + 7 * 16

@@ -1,4 +1,4 @@
-"""An engine that looks at the result of every call."""
+"""`check_nans`: an eager engine that looks for NaN in the result of every call."""
 
 from contextlib import AbstractContextManager, ExitStack
 
@@ -23,7 +23,7 @@ def check_nans() -> AbstractContextManager[object]:
     """From now on, raise a NanError on every rank at the first operator whose result has a NaN.
 
     The error names the operator and your line; in the backward pass, those of the forward call. Jitted functions
-    run eagerly, and ranks compare notes after each operator, so this is slow. Used as `with check_nans():`, the
+    run eagerly, and ranks communicate after each operator, so this is slow. Used as `with check_nans():`, the
     check ends with the block.
     """
     if now.engine.records:
@@ -35,7 +35,7 @@ def check_nans() -> AbstractContextManager[object]:
 
 
 class _Checker(Eager):
-    """Computes as usual, and compares notes with the other ranks after each call."""
+    """Computes as usual, and after each call asks whether any rank has a NaN."""
 
     names_operators = True
 

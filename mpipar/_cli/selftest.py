@@ -5,13 +5,13 @@ import sys
 import numpy as np
 
 import mpipar as mp
-from mpipar._runtime.session import session
+from mpipar._report.installation import mpi_library
 
 
 def main() -> None:
     """Multiply matrices whose inner dim is cut, eagerly and compiled, and compare with NumPy."""
     if sys.argv[1:] == ["library"]:
-        print("answer:", session().world.MPI.Get_library_version().replace("\0", "").splitlines()[0])
+        print("answer:", mpi_library())
         return
     mesh, rng = mp.make_mesh(tp=-1), np.random.default_rng(0)
     a, b = rng.normal(size=(300, 7)).astype(np.float32), rng.normal(size=(7, 200)).astype(np.float32)
