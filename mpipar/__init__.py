@@ -38,7 +38,7 @@ from mpipar._base.version import __version__
 from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
 from mpipar._ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
-from mpipar._ops.convolution import avg_pool2d, conv2d, max_pool2d
+from mpipar._ops.convolution import conv2d
 from mpipar._ops.einsum import dot, einsum, outer, tensordot
 from mpipar._ops.indexing import bincount, one_hot, take, take_along_axis
 from mpipar._ops.logic import (
@@ -102,6 +102,7 @@ from mpipar._ops.pointwise import (
     where,
 )
 from mpipar._ops.pointwise import absolute as abs
+from mpipar._ops.pooling import avg_pool2d, max_pool2d
 from mpipar._ops.products import matmul
 from mpipar._ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, std, sum, var
 from mpipar._ops.shapes import (

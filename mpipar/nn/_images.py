@@ -5,8 +5,10 @@ from typing import Any
 
 from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError, ShapeError
-from mpipar._ops.convolution import Padding, Pair, as_pair, avg_pool2d, conv2d, max_pool2d
+from mpipar._ops.convolution import conv2d
 from mpipar._ops.norms import batch_norm
+from mpipar._ops.pooling import avg_pool2d, max_pool2d
+from mpipar._ops.sliding import Padding, Pair, as_pair
 from mpipar._tensor.operands import Operand, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor
 from mpipar.nn import _initial
