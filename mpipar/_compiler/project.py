@@ -18,7 +18,7 @@ Bodies = Callable[[Step], Sequence[Program]]
 
 def project(program: Program, graph: Graph, bodies: Bodies) -> None:
     """Fill in the calls and views of `program`. Its buffers are not yet placed."""
-    projection = _Projection(program, _memory_orders(graph), bodies)
+    projection = _Projection(program, graph, bodies)
     program.inputs = [projection.fresh(value) for value in graph.inputs]
     position = {event: index for index, event in enumerate(program.events)}
     reached, counts = -1, []
@@ -26,7 +26,7 @@ def project(program: Program, graph: Graph, bodies: Bodies) -> None:
         {"run": projection.run, "start": projection.start, "wait": projection.wait}[event.action](event.step)
         reached = max(reached, position[event])
         counts.append((reached, len(program.calls)))
-    program.outputs = [projection.views.get(value) or projection.fresh(value) for value in graph.outputs]
+    program.outputs = [projection.result(value) for value in graph.outputs]
     program.commit = _commit(program, graph, counts)
 
 
@@ -65,14 +65,19 @@ def _memory_orders(graph: Graph) -> dict[Value, Shape]:
 class _Projection:
     """Appends one rank's calls to its program, with the copies that they need, and keeps each value's view."""
 
-    def __init__(self, program: Program, orders: dict[Value, Shape], bodies: Bodies) -> None:
-        self.program, self.rank, self._orders, self._bodies = program, program.rank, orders, bodies
+    def __init__(self, program: Program, graph: Graph, bodies: Bodies) -> None:
+        self.program, self.rank, self._orders, self._bodies = program, program.rank, _memory_orders(graph), bodies
         self.views: dict[Value, View] = {}
+        self._results: dict[Value, View | None] = dict.fromkeys(graph.outputs)
         self._started: dict[Step, Call] = {}
 
     def fresh(self, value: Value, order: Shape | None = None) -> View:
         view = self.views[value] = new_view(value.type.local_shape(self.rank), value.dtype, order)
         return view
+
+    def result(self, value: Value) -> View:
+        """The row-major view of an output of the graph."""
+        return self._results[value] or self.views.get(value) or self.fresh(value)
 
     def run(self, step: Step) -> None:
         if step.op.kind is Kind.CONTROL:
@@ -80,7 +85,11 @@ class _Projection:
             return
         pattern, inputs = step.pattern, [self._view(x, step) for x in step.inputs]
         writes_any_order = step.domain is not None or (pattern is not None and pattern.writes_any_order)
-        outputs = [self.fresh(x, self._orders.get(x) if writes_any_order else None) for x in step.outputs]
+        fixed = pattern.result_orders(step.nodes) if pattern else {}
+        outputs = [
+            self.fresh(x, fixed.get(at, self._orders.get(x) if writes_any_order else None))
+            for at, x in enumerate(step.outputs)
+        ]
         if not any(view.size for view in outputs) and step.op.kind is not Kind.CALLBACK:
             return
         call = Call("run", step, inputs, outputs)
@@ -91,6 +100,7 @@ class _Projection:
         elif step.domain is not None and not any(map(_starts_another_pass, step.nodes)):
             call.overwritable = range(len(inputs))
         self.program.calls.append(call)
+        self._results.update((x, self._packed(self.views[x], step)) for x in step.outputs if x in self._results)
 
     def _run_control(self, step: Step) -> None:
         """A loop's carries alternate between their results and a second copy in its scratch."""

@@ -25,6 +25,10 @@ class Pattern:
         """The region that ends in `node`, in program order, if there is one. Only `node` may be used outside it."""
         raise NotImplementedError
 
+    def result_orders(self, nodes: Sequence[Node]) -> dict[int, Shape]:
+        """By position, the order in which a result's dims lie in memory, outermost first, if the kernel fixes it."""
+        return {}
+
     def memory_orders(self, nodes: Sequence[Node], inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[int, Shape]:
         """By position, the order of dims into which an input must be copied, given these views of one rank."""
         return {}
