@@ -30,6 +30,13 @@ def reduces_across_rows(value: Value) -> bool:
     return is_reduction(value) and value.op.params["axes"] != (value.type.ndim - 1,)
 
 
+def has_rows(loop: Step) -> bool:
+    """Whether a loop must finish one row before the next: it uses a reduction of each, or stores a value for each."""
+    assert loop.domain is not None
+    reductions = [node.results[0] for node in loop.nodes if node.op.kind is Kind.REDUCTION]
+    return not all(map(reduces_across_rows, reductions + [x for x in loop.outputs if x.shape != loop.domain.shape]))
+
+
 def fuse(graph: Graph, target: Target) -> list[Step]:
     """The steps that compute the graph, in program order."""
     order = {node: index for index, node in enumerate(graph.nodes)}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mpipar._compiler.fuse import reduces_across_rows
+from mpipar._compiler.order import Orders
 from mpipar._compiler.program import Buffer, Call, Commit, Program, View, aligned, new_view
 from mpipar._compiler.schedule import events_of
 from mpipar._compiler.steps import Step
@@ -48,25 +49,12 @@ def _fails_on_all(op: Op, world_size: int) -> bool:
     return world_size == 1 or (is_replicated and op.kind not in (Kind.CALLBACK, Kind.CONTROL))
 
 
-def _memory_orders(graph: Graph) -> dict[Value, Shape]:
-    """A value that is transposed and then reshaped is written transposed, so that both are free."""
-    orders = {}
-    for node in graph.nodes:
-        first = node.inputs[0] if node.op.kind is Kind.RESHAPE else None
-        if first and first.op and first.op.kind is Kind.PERMUTATION:
-            source, axes = first.inputs[0], first.op.params["axes"]
-            if axes[-1] == len(axes) - 1 and source.op and not reduces_across_rows(source):
-                orders[source] = axes
-    for value in graph.outputs:
-        orders.pop(value, None)
-    return orders
-
-
 class _Projection:
     """Appends one rank's calls to its program, with the copies that they need, and keeps each value's view."""
 
     def __init__(self, program: Program, graph: Graph, bodies: Bodies) -> None:
-        self.program, self.rank, self._orders, self._bodies = program, program.rank, _memory_orders(graph), bodies
+        self.program, self.rank, self._bodies = program, program.rank, bodies
+        self._orders = Orders(graph, [step for _, step in program.events])
         self.views: dict[Value, View] = {}
         self._results: dict[Value, View | None] = dict.fromkeys(graph.outputs)
         self._started: dict[Step, Call] = {}
@@ -84,12 +72,7 @@ class _Projection:
             self._run_control(step)
             return
         pattern, inputs = step.pattern, [self._view(x, step) for x in step.inputs]
-        writes_any_order = step.domain is not None or (pattern is not None and pattern.writes_any_order)
-        fixed = pattern.result_orders(step.nodes) if pattern else {}
-        outputs = [
-            self.fresh(x, fixed.get(at, self._orders.get(x) if writes_any_order else None))
-            for at, x in enumerate(step.outputs)
-        ]
+        outputs = [*map(self.fresh, step.outputs, self._orders.of_results(step, inputs, self.rank))]
         if not any(view.size for view in outputs) and step.op.kind is not Kind.CALLBACK:
             return
         call = Call("run", step, inputs, outputs)

@@ -11,7 +11,8 @@ from mpipar._backends.c.ctext import converted, literal, stored_type, value_type
 from mpipar._backends.c.launch import Launch, shares
 from mpipar._backends.c.nest import Nest
 from mpipar._base import dtypes
-from mpipar._compiler.fuse import is_reduction, reduces_across_rows
+from mpipar._compiler.fuse import has_rows, is_reduction, reduces_across_rows
+from mpipar._compiler.order import loop_order
 from mpipar._compiler.program import Call, View
 from mpipar._ir.graph import Value
 from mpipar._primitives.summation import LONGEST_RUN
@@ -29,7 +30,7 @@ def loop_launch(call: Call, rank: int, threads: int) -> Launch:
 
 def copy_launch(source: View, target: View, threads: int) -> Launch:
     """A copy between any strides."""
-    nest = Nest(source.shape, [source.strides, target.strides], by_rows=False)
+    nest = Nest(source.shape, [source.strides, target.strides], False, loop_order(source.shape, [target]))
     element = f"u{8 * source.dtype.itemsize}"
     lines = [
         *nest.open(),
@@ -59,17 +60,14 @@ class _Writer:
         shape, ndim = step.domain.local_shape(rank), step.domain.ndim
         self.size = math.prod(shape)
         self.finals = [value for value in self.values if reduces_across_rows(value)]
-        # Loops have rows if they use a reduction of each, or store one value for each.
-        self.by_rows = any(is_reduction(x) and not reduces_across_rows(x) for x in self.values) or any(
-            x.shape != step.domain.shape and not reduces_across_rows(x) for x in step.outputs
-        )
         counters = [value for value in self.values if not value.inputs]  # each element is its own index
         self.arrays = {value: index for index, value in enumerate(step.inputs + step.outputs + counters)}
         self.loads = {value: index for index, value in enumerate(step.inputs)}
         self.stores = {value: index for index, value in enumerate(step.outputs, len(step.inputs))}
         strides = [view.broadcast_strides(ndim) for view in self.views]
         strides += [(0,) * (ndim - x.type.ndim) + tuple(int(size != 1) for size in x.shape) for x in counters]
-        self.nest = Nest(shape, strides, self.by_rows)
+        by_rows = has_rows(step)
+        self.nest = Nest(shape, strides, by_rows, loop_order(shape, self.views, by_rows))
         self.parts = shares(self.size, min(threads, self.nest.items))
         self.names = {value: f"v{index}" for index, value in enumerate(step.inputs + self.values)}
         self.scratch = 0

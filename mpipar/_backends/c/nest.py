@@ -14,10 +14,13 @@ _LITERAL_LENGTH = 1024
 
 
 class Nest:
-    """Walks several arrays over `shape`, an item at a time: a whole row if `by_rows`, else a tile of one."""
+    """Walks several arrays over `shape`, an item at a time: a whole row if `by_rows`, else a tile of one.
 
-    def __init__(self, shape: Shape, strides: Sequence[Shape], by_rows: bool) -> None:
-        extents = [Extent(size, tuple(steps[dim] for steps in strides)) for dim, size in enumerate(shape)]
+    The dims nest in `order`, outermost first, which is by default their own.
+    """
+
+    def __init__(self, shape: Shape, strides: Sequence[Shape], by_rows: bool, order: Shape = ()) -> None:
+        extents = [Extent(shape[dim], tuple(steps[dim] for steps in strides)) for dim in order or range(len(shape))]
         merged = [*merge(extents[:-1]), extents[-1]] if by_rows else merge(extents)
         *self._outer, self._inner = merged or [Extent(1, (0,) * len(strides))]
         self._is_tiled = not by_rows and (not self._outer or self._inner.size > _LITERAL_LENGTH)
