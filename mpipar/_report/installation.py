@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import threadpoolctl
 
-from mpipar._backends.c import blas, cache
-from mpipar._backends.c.library import fixed
-from mpipar._backends.c.matmul import library_for_large_products
+from mpipar._backends.c import blas, cache, processor
+from mpipar._backends.c.library import driver
 from mpipar._job.cpus import cpu_allowance, cpu_share
 from mpipar._job.launcher import ALONE, OF_A_JOB
 from mpipar._report.text import byte_size
@@ -67,7 +66,7 @@ def run_outside_job(*command: str) -> tuple[bool, str]:
 def _compiler() -> Iterator[Finding]:
     cache.warn_if_distrusted()
     try:
-        fixed()
+        driver()
         version = run_outside_job(*cache.compiler(), "--version")[1].partition("\n")[0]
         yield Finding("compiler", f"{version}; kernels are kept in {cache.directory()}")
     except (cache.BuildError, OSError) as error:
@@ -79,12 +78,10 @@ def _compiler() -> Iterator[Finding]:
 def _blas() -> Iterator[Finding]:
     found = [x for x in threadpoolctl.threadpool_info() if x["user_api"] == "blas"]
     text = f"NumPy has {found[0]['internal_api']} {found[0]['version']}" if found else "NumPy's is of no known kind"
-    try:
-        library = library_for_large_products(1)
-        text += f"; jit multiplies large matrices with {library.name if library else 'its own kernel'}"
-    except (cache.BuildError, OSError):
-        pass  # the compiler's line has said so
-    yield Finding("BLAS", text, cure="pip install mkl may be faster here" if blas.is_intel() and not blas.mkl() else "")
+    library = blas.library_for_large_products(1)
+    text += f"; jit multiplies large matrices with {library.name if library else 'its own kernel'}"
+    cure = "pip install mkl may be faster here" if processor.is_intel() and not blas.mkl() else ""
+    yield Finding("BLAS", text, cure=cure)
 
 
 def _threads() -> Iterator[Finding]:

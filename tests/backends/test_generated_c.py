@@ -55,6 +55,8 @@ def unusual_calls(name):
         case "cast":
             targets = mp.float32, mp.float64, mp.float16, mp.bfloat16, mp.bool_
             return [(special_values(old), {"dtype": new}) for old in DTYPES for new in targets if new != old]
+        case "narrow":
+            return [([x.astype(mp.float32) for x in special_values(half)], {"dtype": half}) for half in dtypes.HALVES]
         case "broadcast":
             return [(special_values(dtype), {"shape": (2, LENGTH)}) for dtype in DTYPES]
         case "iota":

@@ -6,7 +6,6 @@ from jobs import run_script
 from oracles import close
 
 import mpipar as mp
-from mpipar._backends.c import blas, matmul
 
 EDGES = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 1e-38, -1e-20, 88.7, 88.8, -87.5, -103.0, -104.5, 3e38, -3e38, 1.0]
 RNG = np.random.default_rng(0)
@@ -69,50 +68,6 @@ def test_reductions_keep_nan_and_infinity_wherever_they_stand(length):
 def test_a_long_sum_does_not_lose_its_small_terms():
     x = np.full(4_000_000, 0.1, np.float32)
     assert mp.jit(mp.sum)(x).item() == pytest.approx(x.sum(dtype=np.float64), rel=1e-6)
-
-
-@pytest.fixture(params=["built-in", "NumPy's BLAS", "MKL"])
-def gemm(request, monkeypatch):
-    library = {"built-in": None, "NumPy's BLAS": blas.numpy_blas(), "MKL": blas.mkl()}[request.param]
-    if library is None and request.param != "built-in":
-        pytest.skip(f"{request.param} is not installed")
-    monkeypatch.setattr(matmul, "library_for_large_products", lambda threads: library)
-
-
-@pytest.mark.parametrize(
-    "m, k, n", [(1, 1, 1), (7, 1, 33), (1, 300, 17), (19, 5, 1), (8, 16, 64), (211, 531, 97), (50, 70, 1100)]
-)
-def test_products_of_any_size_and_transposition_need_no_copy(gemm, m, k, n):
-    a, b, c = normal(m, k), normal(k, n), normal(m, n)
-
-    @mp.jit
-    def products(a, at, b, bt, c, twin):
-        return a @ b, at.T @ b, a @ bt.T, at.T @ bt.T, c[0] + twin[::-1] @ b, c + twin[::-1] @ bt.T
-
-    arguments = a, a.T.copy(), b, b.T.copy(), c, a
-    exact = a.astype(np.float64) @ b
-    for result, expected in zip(products(*arguments), [exact] * 4 + [c[0] + exact[::-1], c + exact[::-1]]):
-        close(result, expected)
-    assert [kernel.name for kernel in products.plan(*arguments).kernels] == ["dot"] * 6
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_products_keep_nan_and_infinity_in_their_own_rows_and_columns(gemm):
-    a, b = normal(130, 140), normal(140, 150)
-    a[3, 5], a[129, 139], b[7, 149] = np.nan, np.inf, -np.inf
-    close(mp.jit(mp.matmul)(a, b), a.astype(np.float64) @ b)
-
-
-def test_heads_are_multiplied_where_they_lie():
-    q, k = normal(3, 70, 4, 9), normal(3, 70, 4, 9)
-
-    @mp.jit
-    def mixed(q, k):
-        q, k = q.swapaxes(1, 2), k.swapaxes(1, 2)
-        return mp.exp(((q @ k.swapaxes(2, 3)) @ k).swapaxes(1, 2).reshape(3, 70, 36) / 100)
-
-    close(mixed(q, k), np.exp(np.einsum("bshd,bthd,bthe->bshe", q, k, k).reshape(3, 70, 36) / 100))
-    assert "copy" not in [kernel.name for kernel in mixed.plan(q, k).kernels]
 
 
 @pytest.mark.parametrize("function", [mp.gelu, mp.softmax, mp.layer_norm, mp.log_softmax])

@@ -2,14 +2,15 @@
 
 import ctypes
 from collections.abc import Container, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from mpipar._backends.c.attention import ATTENTION
 from mpipar._backends.c.cache import warn_if_distrusted
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
-from mpipar._backends.c.library import Library, fixed, function_source
+from mpipar._backends.c.library import Library, driver, function_source
 from mpipar._backends.c.lookup import LOOKUP
 from mpipar._backends.c.loops import copy_launch, loop_launch
 from mpipar._backends.c.matmul import Product
@@ -21,6 +22,7 @@ from mpipar._compiler.program import ARENA, Call, Program
 from mpipar._compiler.target import Emit
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Kind, Op
+from mpipar._primitives.contraction import dot
 from mpipar._primitives.elementwise import cast
 from mpipar._sharding.layout import TensorType
 
@@ -37,14 +39,20 @@ class CBackend(NumpyBackend):
         return op.kind is Kind.REDUCTION or (expression is not None and expression(op) is not None)
 
     def rewrite(self, op: Op, inputs: Sequence[Value], emit: Emit) -> Sequence[Value] | None:
-        """The kernels multiply half precision as float32. The casts fuse with their neighbours."""
-        if op.kind is not Kind.CONTRACTION or not op.has_half_operands:
+        """The kernels multiply bfloat16 as it is, and float16 as float32. The casts fuse with their neighbours."""
+        if op.kind is not Kind.CONTRACTION:
+            return None
+        params = tuple(op.params.items())
+        if op.primitive is dot and (factors := [*map(_unwidened, inputs)]) != list(inputs):
+            types = (_as(x.dtype, old) for x, old in zip(factors, op.operands))
+            return emit(Op(dot, params, tuple(types), op.type), factors)
+        if all(type.dtype != dtypes.float16 for type in op.operands):
             return None
 
         def convert(value: Value, old: TensorType, new: TensorType) -> Value:
             return emit(Op(cast, (("dtype", new.dtype),), (old,), new), [value])[0]
 
-        wide = Op(op.primitive, tuple(op.params.items()), tuple(map(_widened, op.operands)), *map(_widened, op.types))
+        wide = Op(op.primitive, params, tuple(map(_widened, op.operands)), *map(_widened, op.types))
         results = emit(wide, [*map(convert, inputs, op.operands, wide.operands)])
         return [*map(convert, results, wide.types, op.types)]
 
@@ -52,24 +60,18 @@ class CBackend(NumpyBackend):
         """Compile the program's kernels, or find them in the cache."""
         if program.rank == 0:
             warn_if_distrusted()
-        with ThreadPoolExecutor(1) as pool:  # with an empty cache, two compilers run at once
-            driver = pool.submit(fixed)
-            lowered = {call: _lower(call, program.rank, threads) for call in program.calls if _is_generated(call)}
-            library = Library(launch.body for launch in lowered.values() if launch)
-            driver.result()
-        lowered |= {call: _lower(call, program.rank, threads) for call in program.calls if call not in lowered}
-        launches = {call: launch for call, launch in lowered.items() if launch}
+        launches = {call: launch for call in program.calls if (launch := _lower(call, program.rank, threads))}
+        library = Library(launch.body for launch in launches.values())
         return Kernels(lambda: _CFrame(program, launches, library), launches, scratch_bytes(launches.values()))
 
     def source(self, call: Call, rank: int, name: str) -> str | None:
         """The C of a generated kernel."""
-        launch = _lower(call, rank, 1) if _is_generated(call) else None
-        return launch and function_source(launch.body, name)
+        launch = _lower(call, rank, 1)
+        return function_source(launch.body, name) if launch and isinstance(launch.body, str) else None
 
     def scratch_bytes(self, call: Call, rank: int) -> int:
-        """All but the half megabyte in which products pack their operands."""
-        pattern = _pattern_of(call)
-        launch = None if pattern and pattern.needs_library else _lower(call, rank, 1)
+        """What its launch asks for."""
+        launch = _lower(call, rank, 1)
         return launch.scratch_bytes if launch else 0
 
 
@@ -89,7 +91,7 @@ class _CFrame(NumpyFrame):
         if calls[0] not in self._launches:
             return super().action(calls)
         entries = [number for call in calls for number in self._entry(self._launches[call])]
-        return partial(fixed().run, (ctypes.c_int64 * len(entries))(*entries), len(calls), self._table)
+        return partial(driver().run, (ctypes.c_int64 * len(entries))(*entries), len(calls), self._table)
 
     def _entry(self, launch: Launch) -> list[int]:
         """A call as `run` in driver.c reads it."""
@@ -105,11 +107,6 @@ def _pattern_of(call: Call) -> KernelPattern | None:
     return pattern if call.kind == "run" and isinstance(pattern, KernelPattern) else None
 
 
-def _is_generated(call: Call) -> bool:
-    pattern = _pattern_of(call)
-    return pattern is None or pattern.is_generated
-
-
 def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     if call.kind == "copy":
         return copy_launch(call.inputs[0], call.outputs[0], threads)
@@ -119,5 +116,15 @@ def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     return pattern.lower(call, rank, threads) if pattern else None
 
 
+def _unwidened(value: Value) -> Value:
+    """The bfloat16 value that a float32 one was cast from, if there is one."""
+    is_cast = value.op is not None and value.op.primitive is cast and value.dtype == dtypes.float32
+    return value.inputs[0] if is_cast and value.inputs[0].dtype == dtypes.bfloat16 else value
+
+
 def _widened(type: TensorType) -> TensorType:
-    return TensorType(type.shape, dtypes.computing(type.dtype), type.layout)
+    return _as(dtypes.computing(type.dtype), type)
+
+
+def _as(dtype: np.dtype, type: TensorType) -> TensorType:
+    return TensorType(type.shape, dtype, type.layout)

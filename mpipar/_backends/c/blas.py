@@ -1,29 +1,33 @@
-"""Finds a `cblas_sgemm` with 64-bit sizes: MKL's if it is installed, else the one inside NumPy."""
+"""Finds CBLAS products with 64-bit sizes, and chooses between them and mpipar's own kernel."""
 
 import ctypes
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 import threadpoolctl
 
+from mpipar._backends.c import processor
+
 
 class Blas(NamedTuple):
-    """A library, and the address of its `cblas_sgemm`."""
+    """A library, and the addresses of its products."""
 
     name: str
-    address: int
+    sgemm: int
+    dgemm: int
 
 
 @cache
-def is_intel() -> bool:
-    """Whether the processor is one that MKL is tuned for. On AMD's it runs at under half of their speed."""
-    try:
-        with Path("/proc/cpuinfo").open() as info:
-            return "GenuineIntel" in info.read(4096)
-    except OSError:
-        return False
+def library_for_large_products(threads: int) -> Blas | None:
+    """None for the built-in kernel. The choice is a rule and not a timing, so that every replica makes the same.
+
+    OpenBLAS has threads of its own, which would spin on the cores that the other kernels' threads need.
+    """
+    if processor.is_intel() and mkl():
+        threadpoolctl.threadpool_limits(threads)  # MKL has only now been loaded
+        return mkl()
+    return None if threads > 1 or "avx2" in processor.features() else numpy_blas()
 
 
 @cache
@@ -33,22 +37,22 @@ def mkl() -> Blas | None:
         files = metadata.files("mkl") or []
     except metadata.PackageNotFoundError:
         return None
-    return _first(
-        "MKL", [str(file.locate()) for file in files if file.name.startswith("libmkl_rt.so")], "cblas_sgemm_64"
-    )
+    paths = [str(file.locate()) for file in files if file.name.startswith("libmkl_rt.so")]
+    return _first("MKL", paths, "cblas_{}gemm_64")
 
 
 @cache
 def numpy_blas() -> Blas | None:
     """The OpenBLAS of NumPy's wheels."""
     paths = [library["filepath"] for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"]
-    return _first("OpenBLAS", paths, "scipy_cblas_sgemm64_") or _first("OpenBLAS", paths, "cblas_sgemm64_")
+    return _first("OpenBLAS", paths, "scipy_cblas_{}gemm64_") or _first("OpenBLAS", paths, "cblas_{}gemm64_")
 
 
 def _first(name: str, paths: list[str], symbol: str) -> Blas | None:
     for path in paths:
         try:
-            return Blas(name, ctypes.cast(getattr(ctypes.CDLL(path), symbol), ctypes.c_void_p).value or 0)
+            functions = [getattr(ctypes.CDLL(path), symbol.format(letter)) for letter in "sd"]
         except (OSError, AttributeError):
             continue
+        return Blas(name, *(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
     return None

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from mpipar._backends.c.processor import features
 from mpipar._backends.c.store import Store, stores
 from mpipar._backends.interface import BuildError, RejectedSourceError
 
@@ -81,19 +81,10 @@ def build(sources: Sequence[str], options: Sequence[str] = ("",)) -> list[Path]:
 
 
 def _key(source: str, command: list[str], options: Sequence[str]) -> str:
-    binary = os.stat(shutil.which(command[0]) or "")
-    identity = source, command, _FLAGS, tuple(options), binary.st_size, binary.st_mtime_ns, _processor()
-    return hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()
-
-
-@cache
-def _processor() -> str:
     """Hosts that share a home directory need not share an instruction set."""
-    try:
-        with open("/proc/cpuinfo") as info:
-            return next(line for line in info if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return platform.machine() + platform.processor()
+    binary = os.stat(shutil.which(command[0]) or "")
+    identity = source, command, _FLAGS, tuple(options), binary.st_size, binary.st_mtime_ns, features()
+    return hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()
 
 
 def _trusted() -> Iterator[Store]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from mpipar._backends.c.library import Fixed
 from mpipar._compiler.program import Call, View
 from mpipar._compiler.target import Pattern
 from mpipar._ir.graph import Node, Value
@@ -14,8 +15,8 @@ _ELEMENTS_PER_THREAD = 1 << 15
 class Launch(NamedTuple):
     """The kernel gets the scratch memory and then `views` as its arrays."""
 
-    body: str
-    """The C statements of a generated kernel, or the name of a fixed one. No name that a user chose is in it."""
+    body: str | Fixed
+    """The C statements of a generated kernel, in which is no name that a user chose, or a hand-written kernel."""
     views: list[View]
     numbers: list[int]
     parts: int = 1
@@ -36,23 +37,16 @@ def scratch_bytes(launches: Iterable[Launch]) -> int:
 class KernelPattern(Pattern):
     """A pattern of the C back end. To add a kernel, subclass it and list it in `CBackend.patterns`."""
 
-    is_generated = True
-    """Whether its launches have C statements, and not the name of a hand-written kernel."""
-    needs_library = False
-    """Whether `lower` asks the compiled library, so that it cannot be called just to describe a plan."""
-
     def lower(self, call: Call, rank: int, threads: int) -> Launch | None:
-        """The kernel for one rank's call, or None to leave it to NumPy."""
+        """The kernel for one rank's call, or None to leave it to NumPy. Needs no compiler."""
         raise NotImplementedError
 
 
 class SingleCall(KernelPattern):
     """Matches each call of some primitives."""
 
-    def __init__(
-        self, primitives: Container[Primitive], lower: Callable[..., Launch | None], is_generated: bool = True
-    ) -> None:
-        self._primitives, self._lower, self.is_generated = primitives, lower, is_generated
+    def __init__(self, primitives: Container[Primitive], lower: Callable[..., Launch | None]) -> None:
+        self._primitives, self._lower = primitives, lower
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
         """The node alone."""

@@ -1,21 +1,20 @@
-"""Chooses who multiplies float32 matrices, and passes the strides on."""
+"""Matches matrix products with what can be done as they are written, and passes their strides to the kernel."""
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
-
-import threadpoolctl
 
 from mpipar._backends.c import blas
+from mpipar._backends.c.blocking import blocking
 from mpipar._backends.c.launch import KernelPattern, Launch, shares
-from mpipar._backends.c.library import fixed_number
+from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.matrices import Extent, Matrices, as_matrices, is_well_formed
+from mpipar._backends.c.tiles import Mode, tile_mode
 from mpipar._base import dtypes
 from mpipar._compiler.program import Call, View
 from mpipar._compiler.simplify import base
 from mpipar._ir.graph import Node, Value
 from mpipar._primitives.contraction import dot, roles
-from mpipar._primitives.elementwise import add
+from mpipar._primitives.elementwise import add, cast
 from mpipar._sharding.layout import Shape
 
 _SMALL = 1 << 21
@@ -24,34 +23,29 @@ _DEEPEST = 1 << 16
 """The kernels add the sums of blocks in float32, which drifts in a longer contraction than this."""
 
 
-@cache
-def library_for_large_products(threads: int) -> blas.Blas | None:
-    """None for the built-in kernel. The choice is a rule and not a timing, so that every replica makes the same."""
-    if blas.is_intel() and blas.mkl():
-        threadpoolctl.threadpool_limits(threads)  # MKL has only now been loaded
-        return blas.mkl()
-    return None if fixed_number("vector_lanes") == 16 else blas.numpy_blas()
-
-
 class Product(KernelPattern):
-    """A matrix product, and the sum `earlier + x @ y`, to which the product is added as it is written."""
+    """A matrix product, alone or with what is done as it is written: `earlier + x @ y`, or rounding to bfloat16."""
 
     overwritable = (2,)
     writes_any_order = True
-    is_generated = False
-    needs_library = True
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
-        """The inputs are then the two factors and the addend."""
-        if node.op.primitive is not add:
-            return [node] if node.op.primitive is dot else None
-        for product, addend in node.inputs, node.inputs[::-1]:
-            made = product.node
-            if made and made.op.primitive is dot and uses[product] == 1 and product.type is node.op.type:
-                is_same_scope = made.origin.scope == node.origin.scope
-                if is_same_scope and not addend.is_constant and _is_ready(addend, made):
+        """The inputs are then the two factors, and the addend if there is one."""
+
+        def product_behind(value: Value) -> Node | None:
+            made = value.node
+            is_product = made and made.op.primitive is dot and uses[value] == 1
+            return made if made and is_product and made.origin.scope == node.origin.scope else None
+
+        op = node.op
+        if op.primitive is cast and (op.operands[0].dtype, op.type.dtype) == (dtypes.float32, dtypes.bfloat16):
+            return [made, node] if (made := product_behind(node.inputs[0])) else None
+        if op.primitive is add and op.type.dtype not in dtypes.HALVES:
+            for product, addend in node.inputs, node.inputs[::-1]:
+                made = product_behind(product)
+                if made and product.type is op.type and not addend.is_constant and _is_ready(addend, made):
                     return [made, node]
-        return None
+        return [node] if op.primitive is dot else None
 
     def memory_orders(self, nodes: Sequence[Node], inputs: Sequence[View], outputs: Sequence[View]) -> dict[int, Shape]:
         """Factors whose strides would make needlessly small matrices are packed."""
@@ -63,7 +57,7 @@ class Product(KernelPattern):
         return {0: tuple(map(left.index, batch + rows + inner)), 1: tuple(map(right.index, batch + inner + columns))}
 
     def lower(self, call: Call, rank: int, threads: int) -> Launch | None:
-        """The kernel in `gemm.c`, which may hand the product on to BLAS."""
+        """The kernel in `product.c`, which may hand the product on to BLAS."""
         return _gemm(call, threads)
 
 
@@ -74,10 +68,11 @@ def _is_ready(addend: Value, product: Node) -> bool:
 
 
 def _gemm(call: Call, threads: int) -> Launch | None:
-    """None for what is left to NumPy's matmul: other dtypes, empty or very long sums, and unusual strides."""
-    op, (result,) = call.step.op, call.outputs
-    matrices = as_matrices(op, call.inputs, result)
-    if result.dtype != dtypes.float32 or matrices is None or not call.inputs[0].size:
+    """None for what is left to NumPy's matmul: integers, empty or very long sums, and unusual strides."""
+    (result,) = call.outputs
+    matrices = as_matrices(call.step.op, call.inputs, result)
+    mode = tile_mode(*(view.dtype for view in call.inputs[:2]))
+    if mode is None or matrices is None or not call.inputs[0].size:
         return None
     left, right = call.inputs[:2]
     if not _has_contiguous_columns(matrices):
@@ -85,16 +80,26 @@ def _gemm(call: Call, threads: int) -> Launch | None:
         if not _has_contiguous_columns(matrices):
             return None
     batch, rows, columns, inner = matrices
-    if inner.size > _DEEPEST:
+    if inner.size > _DEEPEST and mode is not Mode.FLOAT64:
         return None
-    work = rows.size * columns.size * inner.size
-    library = library_for_large_products(threads) if work >= _SMALL and _suits_blas(matrices) else None
-    numbers = [library.address if library else 0, len(call.inputs) > 2, rows.size, columns.size, inner.size]
-    numbers += [rows.strides[0], inner.strides[0], inner.strides[1], columns.strides[1], *rows.strides[2:], len(batch)]
+    work, views = rows.size * columns.size * inner.size, [left, right, result, call.inputs[-1]]
+    is_half = [view.dtype == dtypes.bfloat16 for view in views[:3]]
+    function = _blas_function(mode, threads) if work >= _SMALL and not any(is_half) and _suits_blas(matrices) else 0
+    blocks = blocking(matrices, mode, is_half[0], is_half[2])
+    numbers = [function, len(call.inputs) > 2, 0, rows.size, columns.size, inner.size]
+    numbers += [rows.strides[0], inner.strides[0], is_half[0], inner.strides[1], columns.strides[1], is_half[1]]
+    numbers += [rows.strides[2], is_half[2], rows.strides[3], *blocks, len(batch)]
     numbers += [number for extent in batch for number in (extent.size, *extent.strides)]
-    parts = 1 if library else shares(work * math.prod(extent.size for extent in batch) // 32, threads)
-    views = [left, right, result, call.inputs[-1]]
-    return Launch("gemm", views, numbers, parts, scratch_bytes=parts * fixed_number("gemm_scratch_bytes"))
+    kernel = Fixed("product.c", "products", mode)
+    if function:
+        return Launch(kernel, views, numbers)
+    parts = shares(work * math.prod(extent.size for extent in batch) // 32, threads)
+    return Launch(kernel, views, numbers, parts, scratch_bytes=parts * blocks.scratch_bytes)
+
+
+def _blas_function(mode: Mode, threads: int) -> int:
+    library = blas.library_for_large_products(threads)
+    return 0 if library is None else library.dgemm if mode is Mode.FLOAT64 else library.sgemm
 
 
 def _has_contiguous_columns(matrices: Matrices) -> bool:

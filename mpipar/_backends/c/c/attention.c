@@ -3,6 +3,8 @@
    Scores are held as [key][query], so that a softmax runs down columns and needs no sum across a vector. Keys that
    a whole block may not see are skipped, unless a NaN or an infinity among them must reach the result. */
 
+#include "gemm.c"
+
 #define QUERIES (2 * LANES)
 #define EACH_QUERY _Pragma("omp simd") for (int j = 0; j < QUERIES; j++)
 

@@ -1,0 +1,117 @@
+"""The product kernel against NumPy, in each of its modes, at the edges of its tiles and blocks."""
+
+import numpy as np
+import pytest
+from kernels import only_c
+from oracles import close
+
+import mpipar as mp
+from mpipar._backends.c import blas, processor
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=np.float32):
+    return RNG.standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture(
+    params=[
+        (mp.float32, None),
+        (mp.float64, None),
+        (mp.bfloat16, "in pairs"),
+        (mp.bfloat16, "widened"),
+        (mp.float32, "numpy_blas"),
+        (mp.float64, "numpy_blas"),
+        (mp.float32, "mkl"),
+    ],
+    ids=lambda param: f"{param[0]}-{param[1]}",
+)
+def dtype(request, monkeypatch):
+    """The operands' dtype, with the way in which they are multiplied."""
+    dtype, way = request.param
+    library = getattr(blas, way)() if way in ("numpy_blas", "mkl") else None
+    if library is None and way in ("numpy_blas", "mkl"):
+        pytest.skip(f"{way} is not installed")
+    monkeypatch.setattr(blas, "library_for_large_products", lambda threads: library)
+    monkeypatch.setattr(processor, "gains_from_bfloat16", lambda: way == "in pairs")
+    return dtype
+
+
+def assert_is_product(result, exact):
+    """bfloat16 is added up in float32 and rounded once, so each element is within half a unit."""
+    if result.dtype == mp.bfloat16:
+        np.testing.assert_allclose(result.numpy().astype(np.float64), exact, rtol=2**-8, atol=1e-4)
+    else:
+        close(result, exact)
+
+
+FEW_ROWS = [(1, 1, 1), (7, 1, 33), (1, 300, 17), (19, 5, 1), (3, 1100, 1157), (6, 70, 64)]
+SEVERAL_BLOCKS = [(211, 531, 97), (50, 70, 2100), (1601, 34, 20), (130, 1030, 600)]
+
+
+@pytest.mark.parametrize("m, k, n", [(8, 16, 64), (17, 33, 47), *FEW_ROWS, *SEVERAL_BLOCKS])
+def test_products_of_any_size_and_transposition_need_no_copy(dtype, m, k, n):
+    a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+
+    @mp.jit
+    def products(a, at, b, bt):
+        return a @ b, at.T @ b, a @ bt.T, at.T @ bt.T
+
+    arguments = a, a.T.copy(), b, b.T.copy()
+    with only_c():
+        results = products(*arguments)
+    for result in results:
+        assert_is_product(result, a.astype(np.float64) @ b.astype(np.float64))
+    assert [kernel.name for kernel in products.plan(*arguments).kernels] == ["dot"] * 4
+
+
+@pytest.mark.parametrize("m, k, n", [(1, 300, 17), (3, 1100, 157), (211, 1031, 97)])
+def test_a_bias_or_a_residual_is_added_as_the_product_is_written(dtype, m, k, n):
+    wide = mp.float64 if dtype == mp.float64 else mp.float32
+    a, b, c = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(m, n, dtype=wide)
+
+    @mp.jit
+    def sums(a, b, bt, c):
+        a, b, bt = (x.astype(wide) for x in (a[::-1], b, bt.T))
+        return c[0] + a @ b, c + a @ bt
+
+    arguments, exact = (a, b, b.T.copy(), c), a[::-1].astype(np.float64) @ b.astype(np.float64)
+    for result, expected in zip(sums(*arguments), [c[0] + exact, c + exact]):
+        close(result, expected)
+    assert [kernel.name for kernel in sums.plan(*arguments).kernels] == ["dot"] * 2
+
+
+@pytest.mark.parametrize("m, k, n", [(5, 9, 3), (150, 600, 140)])
+def test_bfloat16_beside_float32_is_widened_as_it_is_packed(m, k, n):
+    half, wide = normal(k, m, dtype=mp.bfloat16), normal(k, n)
+
+    @mp.jit
+    def products(half, wide):
+        return half.astype(mp.float32).T @ wide, (wide.T @ half.astype(mp.float32)).astype(mp.bfloat16)
+
+    exact = half.astype(np.float64).T @ wide
+    for result, expected in zip(products(half, wide), [exact, exact.T]):
+        assert_is_product(result, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rows", [2, 130])
+def test_products_keep_nan_and_infinity_in_their_own_rows_and_columns(dtype, rows):
+    a, b = normal(rows, 141, dtype=dtype), normal(141, 150, dtype=dtype)
+    a[0, 5], a[-1, -1], b[7, -1] = np.nan, np.inf, -np.inf
+    results = mp.jit(lambda a, at, b, bt: (a @ b, at.T @ bt.T))(a, a.T.copy(), b, b.T.copy())
+    for result in results:
+        assert_is_product(result, a.astype(np.float64) @ b.astype(np.float64))
+
+
+def test_heads_are_multiplied_where_they_lie():
+    q, k = normal(3, 70, 4, 9), normal(3, 70, 4, 9)
+
+    @mp.jit
+    def mixed(q, k):
+        q, k = q.swapaxes(1, 2), k.swapaxes(1, 2)
+        return mp.exp(((q @ k.swapaxes(2, 3)) @ k).swapaxes(1, 2).reshape(3, 70, 36) / 100)
+
+    close(mixed(q, k), np.exp(np.einsum("bshd,bthd,bthe->bshe", q, k, k).reshape(3, 70, 36) / 100))
+    assert "copy" not in [kernel.name for kernel in mixed.plan(q, k).kernels]
