@@ -6,7 +6,7 @@ Storages, and the host sees either only through `copy`, `to_host` or `host_array
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,28 @@ class Claim:
         self.storage.sharers.discard(id(self))
 
 
+class Walk(NamedTuple):
+    """Where a slot of a loop's body lies: `stride` bytes further on for each turn, from `even` or `odd` by turns."""
+
+    even: Storage
+    odd: Storage
+    stride: int = 0
+
+    @staticmethod
+    def still(storage: Storage) -> "Walk":
+        """The same place on every turn."""
+        return Walk(storage, storage)
+
+    def at(self, turn: int) -> Storage:
+        """Its place on one turn."""
+        origin = self.odd if turn % 2 else self.even
+        return origin.part(turn * self.stride, origin.nbytes) if self.stride else origin
+
+
+Loop = Callable[[Sequence[Walk], range], None]
+"""Runs some turns of a loop, given a Walk for each slot of its body."""
+
+
 class Frame:
     """A program's kernels, with the places of one run at a time. It keeps no memory alive."""
 
@@ -65,6 +87,10 @@ class Frame:
     def action(self, calls: Sequence[Call]) -> Action:
         """A function that carries out one call, or several that are all `chained`."""
         raise NotImplementedError
+
+    def loop(self, calls: Sequence[Call]) -> Loop | None:
+        """A function that repeats calls which are all `chained` without returning to Python, if the back end can."""
+        return None
 
 
 @dataclass

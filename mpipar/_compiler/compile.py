@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mpipar._compiler.fuse import fuse
+from mpipar._compiler.hoist import hoist
 from mpipar._compiler.memory import plan_memory
 from mpipar._compiler.program import Commit, Program
 from mpipar._compiler.project import project
@@ -12,6 +13,7 @@ from mpipar._compiler.steps import Step
 from mpipar._compiler.target import Target
 from mpipar._ir import verify
 from mpipar._ir.graph import Graph
+from mpipar._ir.primitive import Op
 
 
 class Compilation:
@@ -22,18 +24,18 @@ class Compilation:
         target: The back end.
         world_size: The number of ranks.
         donated: By output, the input whose memory it is written to.
-        is_body: Whether a loop or a branch of another plan runs it, which provides the memory of all its outputs.
+        runner: The loop or branch of another plan whose body it is, which provides the memory of all its outputs.
     """
 
     def __init__(
-        self, graph: Graph, target: Target, world_size: int, donated: dict[int, int], is_body: bool = False
+        self, graph: Graph, target: Target, world_size: int, donated: dict[int, int], runner: Op | None = None
     ) -> None:
-        self.target, self.world_size, self._donated, self._is_body = target, world_size, donated, is_body
+        self.target, self.world_size, self._donated, self._runner = target, world_size, donated, runner
         self.graph = verify.after("simplifying", simplify(graph, target))
         steps = fuse(self.graph, target)
         self._bodies: dict[Step, list[Compilation]] = {}
         for step in steps:
-            bodies = self._bodies[step] = [Compilation(x, target, world_size, {}, True) for x in step.op.bodies]
+            bodies = self._bodies[step] = [Compilation(x, target, world_size, {}, step.op) for x in step.op.bodies]
             step.body_seconds = max((body.seconds for body in bodies), default=0.0)
         self.events = schedule(steps, {self.graph.outputs[out]: graph.inputs[index] for out, index in donated.items()})
         if verify.is_on:
@@ -49,9 +51,12 @@ class Compilation:
         types = [value.type for value in self.graph.inputs]
         program = Program(rank, self.world_size, self.events, types, self._donated)
         project(program, self.graph, lambda step: [body.program(rank) for body in self._bodies[step]])
-        if self._is_body:
+        params = self._runner.params if self._runner else {}
+        if self._runner:
             program.commit = Commit()  # it writes no state, and the plan that runs it holds the vote
-        plan_memory(program, self._is_body)
+        if "carries" in params:
+            hoist(program, params["carries"] + params.get("sequences", 0))
+        plan_memory(program, self._runner is not None, params.get("carries", 0))
         return program
 
     def fingerprint(self) -> int:

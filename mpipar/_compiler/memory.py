@@ -10,7 +10,7 @@ _COPIED_RESULT_BYTES = 1 << 14
 """Smaller results are computed in the arena and copied out, which is quicker than binding a new array."""
 
 
-def plan_memory(program: Program, is_body: bool) -> None:
+def plan_memory(program: Program, is_body: bool, carries: int = 0) -> None:
     """Give every buffer of `program` a slot and an offset. Each output of a body has a slot of its own."""
     outside = program.inputs + [view for view, _ in program.constants]
     outside += [
@@ -21,7 +21,9 @@ def plan_memory(program: Program, is_body: bool) -> None:
     for slot, view in enumerate(outside, ARENA + 1):
         view.buffer.slot = slot
     program.slots = 1 + len(outside)
+    _drop_spare_carries(program)
     _donate(program)
+    _carry_in_place(program, carries)
     _fill_arena(program)
 
 
@@ -32,6 +34,9 @@ def _lifetimes(program: Program) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
         for buffer in call.buffers():
             first.setdefault(buffer, index)
             last[buffer] = index
+    for buffer, born in first.items():
+        if born < program.prologue <= last[buffer]:  # the next turn needs it again
+            last[buffer] = len(program.calls)
     return first, last
 
 
@@ -48,6 +53,27 @@ def _can_overwrite(call: Call, old: Buffer, new: View) -> bool:
     return all((view.dtype.itemsize, view.offset, view.broadcast_strides(len(new.shape))) == walk for view in reads)
 
 
+def _is_free(program: Program, old: View, dead: int, new: View, born: int) -> bool:
+    """Whether `new`, which call `born` is the first to write, may lie over `old`, which call `dead` reads last."""
+    call = program.calls[born]
+    written = (view for view in call.outputs if view.buffer is new.buffer)
+    return dead < born or (dead == born and all(_can_overwrite(call, old.buffer, view) for view in written))
+
+
+def _carry_in_place(program: Program, carries: int) -> None:
+    first, last = _lifetimes(program)
+    for at, old, new in zip(range(carries), program.inputs, program.outputs):
+        if new.buffer in first and _is_free(program, old, last.get(old.buffer, -1), new, first[new.buffer]):
+            program.carried_in_place.add(at)
+
+
+def _drop_spare_carries(program: Program) -> None:
+    """A loop's scratch has a second copy of each carry, which those that its body updates in place do not need."""
+    for call in program.calls:
+        if call.bodies and call.scratch:
+            call.scratch.nbytes -= sum(aligned(call.outputs[x].buffer.nbytes) for x in call.bodies[0].carried_in_place)
+
+
 def _donate(program: Program) -> None:
     """Write each new state straight over the old if that is dead and nothing can fail; else copy it at the end."""
     first, last = _lifetimes(program)
@@ -56,8 +82,7 @@ def _donate(program: Program) -> None:
         born, dead = first.get(new.buffer), last.get(old.buffer, -1)
         if born is None or not new.size:
             continue
-        is_free = dead < born or (dead == born and _can_overwrite(program.calls[born], old.buffer, new))
-        if is_free and born >= program.commit.at:
+        if _is_free(program, old, dead, new, born) and born >= program.commit.at:
             new.buffer.slot = old.buffer.slot
         else:
             program.calls.append(Call("copy", program.calls[born].step, [new], [old]))

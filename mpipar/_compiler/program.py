@@ -101,6 +101,10 @@ class Program:
     constants: list[tuple[View, np.ndarray]] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     commit: Commit = Commit()
+    prologue: int = 0
+    """Of a loop's body: how many of the first calls run only before the first turn."""
+    carried_in_place: set[int] = field(default_factory=set)
+    """Of a loop's body: the carries whose input and output may be the same memory."""
     slots: int = 0
     arena_bytes: int = 0
 

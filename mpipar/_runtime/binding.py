@@ -1,12 +1,12 @@
 """A program as a flat list of actions: kernels, transfers, control flow, and the vote before its first write."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from time import perf_counter
 
 import numpy as np
 
-from mpipar._backends.interface import Action, Backend, Kernels, Storage
+from mpipar._backends.interface import Action, Backend, Kernels, Loop, Storage, Walk
 from mpipar._base.errors import Error
 from mpipar._compiler.program import ARENA, Call, Program
 from mpipar._compiler.steps import Step
@@ -18,11 +18,15 @@ from mpipar._transport.world import World
 
 _POLL_SECONDS = 1e-4
 """While a transfer is in flight, MPI is polled between kernels after about this much work."""
+_SIGNAL_SECONDS = 0.02
+"""A loop that the back end runs returns to Python after about this much work, so that signals are handled."""
+_CALL_SECONDS = 1e-7
+"""What the smallest kernel costs."""
 
 Failures = list[Error] | None
 """Collects the errors of calls that may fail on some ranks only. None lets them be raised at once."""
-Body = Callable[[list[Storage], list[Storage], int, Failures], None]
-"""Runs a loop's or a branch's program: `(inputs, outputs, tag, failures)`."""
+Body = Callable[[list[Storage], list[Walk], Iterable[int], int, Failures], None]
+"""Runs a loop's or a branch's program: `(the carries of turn 0, inputs and outputs, turns, tag, failures)`."""
 
 
 class Binding:
@@ -41,18 +45,61 @@ class Binding:
         self._tags = {step: 2 * number for number, (action, step) in enumerate(program.events) if action != "wait"}
         self._tag, self._flying = 0, 0
         self._failures: Failures = None
+        self._prologue = self._merged_actions(program.calls[: program.prologue])
         self._actions = self._with_vote(self._merged_actions)
 
-    def run(self, storages: Sequence[Storage], tag: int, failures: Failures) -> None:
+    def run(self, storages: Sequence[Storage], tag: int, failures: Failures, is_first_turn: bool = True) -> None:
         """Run with these storages in the program's slots."""
         addresses = [storage.address for storage in storages]
         if addresses != self._addresses:
             self._place(storages, {slot for slot, old in enumerate(self._addresses) if old != addresses[slot]})
             self._addresses = addresses
         self._storages, self._tag, self._failures = storages, tag, failures
+        if is_first_turn and self._prologue:
+            for action in (
+                self._observed(self._program.calls[: self._program.prologue]) if call_observers else self._prologue
+            ):
+                action()
         for action in self._observed_actions if call_observers else self._actions:
             action()
         self._storages = ()
+
+    def run_turns(
+        self,
+        carries: Sequence[Storage],
+        walks: Sequence[Walk],
+        turns: Iterable[int],
+        tag: int,
+        failures: Failures,
+        before_turn: Action,
+    ) -> None:
+        """Run as a body, with a Walk for each slot. Turn 0 reads `carries` instead of its first inputs."""
+        for turn in turns:
+            if turn and isinstance(turns, range) and self._loop and not call_observers:
+                self._repeat(self._loop, walks, turns[turn:])
+                return
+            storages = [walk.at(turn) for walk in walks]
+            if not turn:
+                storages[ARENA + 1 : ARENA + 1 + len(carries)] = carries
+            before_turn()
+            self.run(storages, hash((tag, turn)), failures, not turn)
+            self._world.progress()
+
+    @cached_property
+    def _loop(self) -> Loop | None:
+        """The back end's own loop over the calls of a turn, if it has kernels for all of them."""
+        calls = self._program.calls[self._program.prologue :]
+        is_local = all(action == "run" and not step.op.may_fail for action, step in self._program.events)
+        return self._frame.loop(calls) if is_local and all(call in self._chained for call in calls) else None
+
+    def _repeat(self, loop: Loop, walks: Sequence[Walk], turns: range) -> None:
+        seconds = sum(call.step.seconds + _CALL_SECONDS for call in self._program.calls[self._program.prologue :])
+        while turns and seconds:
+            is_flying = any(not transfer.arrived for transfer in self._world.in_flight)
+            count = max(1, int((_POLL_SECONDS if is_flying else _SIGNAL_SECONDS) / seconds))
+            loop(walks, turns[:count])
+            turns = turns[count:]
+            self._world.progress()
 
     def small_result(self, index: int, storages: Sequence[Storage]) -> np.ndarray:
         """A copy of an output that the last run left in the arena."""
@@ -71,7 +118,7 @@ class Binding:
     def _with_vote(self, actions_of: Callable[[list[Call]], list[Action]]) -> list[Action]:
         calls, commit = self._program.calls, self._program.commit
         if not commit.is_voted_on:
-            return actions_of(calls)
+            return actions_of(calls[self._program.prologue :])
         checking, between, writing = calls[: commit.checked], calls[commit.checked : commit.at], calls[commit.at :]
         return [*actions_of(checking), self._start_vote, *actions_of(between), self._count_votes, *actions_of(writing)]
 
@@ -134,10 +181,8 @@ class Binding:
                 self._backend.copy(storage_of_view(view, self._storages), np.zeros(view.shape, view.dtype))
 
     def _run_control(self, call: Call) -> None:
-        def run_body(which: int, inputs: list[Storage], outputs: list[Storage], turn: int) -> None:
-            tag = hash((self._tag, self._tags[call.step], turn))
-            self._bodies[call][which](inputs, outputs, tag, self._failures)
-            self._world.progress()
+        def run_body(which: int, carries: list[Storage], walks: list[Walk], turns: Iterable[int]) -> None:
+            self._bodies[call][which](carries, walks, turns, hash((self._tag, self._tags[call.step])), self._failures)
 
         def has_failed() -> bool:
             return call.step.op.may_fail and self._failures is not None and self._first_failure() is not None
@@ -146,12 +191,11 @@ class Binding:
 
     @cached_property
     def _observed_actions(self) -> list[Action]:
+        return self._with_vote(self._observed)
+
+    def _observed(self, calls: list[Call]) -> list[Action]:
         """One for each call. The calls of a body are observed instead of the control flow that runs them."""
-
-        def observed(call: Call) -> Action:
-            return self._action(call) if call.bodies else partial(self._observe, call, self._action(call))
-
-        return self._with_vote(lambda calls: [*map(observed, calls)])
+        return [self._action(x) if x.bodies else partial(self._observe, x, self._action(x)) for x in calls]
 
     def _observe(self, call: Call, action: Action) -> None:
         started = perf_counter()

@@ -1,10 +1,11 @@
 """A Program with its kernels loaded, which leases memory for each run."""
 
 import warnings
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from mpipar._backends.interface import Backend, BuildError, Kernels, RejectedSourceError, Storage
+from mpipar._backends.interface import Backend, BuildError, Kernels, RejectedSourceError, Storage, Walk
 from mpipar._compiler.program import ARENA, Program
 from mpipar._runtime.arenas import pool_of
 from mpipar._runtime.binding import Binding, Failures
@@ -51,8 +52,7 @@ class Executable:
 
     def run(self, inputs: list[Storage], digest: int, what: object) -> list[Any]:
         """An array for each output, or None for one that is written over an input."""
-        if watchers:
-            announce(self._collectives)
+        self._announce()
         backend, world = self._backend, self._world
         large = [backend.allocate(view.buffer.nbytes) for _, view in self._large]
         binding, arena = self._binding(), self._arenas.lease(self._arena_bytes)
@@ -76,13 +76,18 @@ class Executable:
         self._idle.append(binding)
         return results
 
-    def _run_as_body(self, inputs: list[Storage], outputs: list[Storage], tag: int, failures: Failures) -> None:
-        if watchers:
-            announce(self._collectives)
-        binding, arena = self._binding(), self._arenas.lease(self._arena_bytes)
-        binding.run([arena, *inputs, *self._constants, *outputs], tag, failures)
+    def _run_as_body(
+        self, carries: list[Storage], walks: list[Walk], turns: Iterable[int], tag: int, failures: Failures
+    ) -> None:
+        binding, arena, count = self._binding(), self._arenas.lease(self._arena_bytes), len(self._program.inputs)
+        slots = [Walk.still(arena), *walks[:count], *map(Walk.still, self._constants), *walks[count:]]
+        binding.run_turns(carries, slots, turns, tag, failures, self._announce)
         self._arenas.release(arena)
         self._idle.append(binding)
+
+    def _announce(self) -> None:
+        if watchers:
+            announce(self._collectives)
 
     def _binding(self) -> Binding:
         try:

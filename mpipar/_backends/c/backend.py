@@ -1,24 +1,22 @@
 """Runs programs as C kernels on host memory. Eager calls, and calls without a kernel, are left to NumPy."""
 
-import ctypes
-from collections.abc import Container, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from mpipar._backends.c.attention import ATTENTION
 from mpipar._backends.c.cache import warn_if_distrusted
+from mpipar._backends.c.frame import CFrame
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
-from mpipar._backends.c.library import Library, driver, function_source
+from mpipar._backends.c.library import Library, function_source
 from mpipar._backends.c.lookup import LOOKUP
 from mpipar._backends.c.loops import copy_launch, loop_launch
 from mpipar._backends.c.matmul import Product
 from mpipar._backends.c.spread import SPREAD
-from mpipar._backends.interface import Action, Kernels, Storage
-from mpipar._backends.numpy.backend import NumpyBackend, NumpyFrame
+from mpipar._backends.interface import Kernels
+from mpipar._backends.numpy.backend import NumpyBackend
 from mpipar._base import dtypes
-from mpipar._compiler.program import ARENA, Call, Program
+from mpipar._compiler.program import Call, Program
 from mpipar._compiler.target import Emit
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Kind, Op
@@ -62,7 +60,7 @@ class CBackend(NumpyBackend):
             warn_if_distrusted()
         launches = {call: launch for call in program.calls if (launch := _lower(call, program.rank, threads))}
         library = Library(launch.body for launch in launches.values())
-        return Kernels(lambda: _CFrame(program, launches, library), launches, scratch_bytes(launches.values()))
+        return Kernels(lambda: CFrame(program, launches, library), launches, scratch_bytes(launches.values()))
 
     def source(self, call: Call, rank: int, name: str) -> str | None:
         """The C of a generated kernel."""
@@ -73,33 +71,6 @@ class CBackend(NumpyBackend):
         """What its launch asks for."""
         launch = _lower(call, rank, 1)
         return launch.scratch_bytes if launch else 0
-
-
-class _CFrame(NumpyFrame):
-    """C kernels find their arrays through a table of the slots' addresses."""
-
-    def __init__(self, program: Program, launches: dict[Call, Launch], library: Library) -> None:
-        super().__init__(program.rank)
-        self._launches, self._library, self._scratch_offset = launches, library, program.arena_bytes
-        self._table: Any = (ctypes.c_void_p * program.slots)()
-
-    def place(self, storages: Sequence[Storage], moved: Container[int]) -> None:
-        super().place(storages, moved)
-        self._table[:] = self._addresses
-
-    def action(self, calls: Sequence[Call]) -> Action:
-        if calls[0] not in self._launches:
-            return super().action(calls)
-        entries = [number for call in calls for number in self._entry(self._launches[call])]
-        return partial(driver().run, (ctypes.c_int64 * len(entries))(*entries), len(calls), self._table)
-
-    def _entry(self, launch: Launch) -> list[int]:
-        """A call as `run` in driver.c reads it."""
-        places = [ARENA, self._scratch_offset]
-        for view in launch.views:
-            places += [view.buffer.slot or ARENA, view.buffer.offset + view.offset * view.dtype.itemsize]
-        kernel = self._library.address(launch.body)
-        return [kernel, launch.parts, launch.combines, len(places) // 2, len(launch.numbers), *places, *launch.numbers]
 
 
 def _pattern_of(call: Call) -> KernelPattern | None:

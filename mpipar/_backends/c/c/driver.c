@@ -22,3 +22,14 @@ void run(const i64 *table, i64 calls, char *const *slots) {
         table = numbers + table[4];
     }
 }
+
+/* Runs a table once for each turn of a loop. `loop` is: the counts of calls and of slots, the first turn and the one
+   after the last, and for each slot its address on even turns and on odd ones, and how far it moves in a turn. */
+void repeat(const i64 *table, const i64 *loop) {
+    const i64 calls = loop[0], count = loop[1], *walks = loop + 4;
+    char *slots[count];
+    for (i64 turn = loop[2]; turn < loop[3]; turn++) {
+        for (i64 i = 0; i < count; i++) slots[i] = (char *)(walks[3 * i + turn % 2] + turn * walks[3 * i + 2]);
+        run(table, calls, slots);
+    }
+}
