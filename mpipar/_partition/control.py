@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from mpipar._ir.context import now
-from mpipar._ir.graph import Graph, Role, Value, constant
+from mpipar._ir.context import now, setting
+from mpipar._ir.graph import Graph, Role, Value, constant, graph_of
 from mpipar._ir.primitive import Op, Primitive
 from mpipar._partition.calls import emit, move
 from mpipar._partition.layouts import broadcast_as, gathered_along, settled
 from mpipar._partition.recording import partitioned
 from mpipar._partition.requests import macro, partition
 from mpipar._partition.route import cost
+from mpipar._partition.scan_sums import factors_of_sum, stacked_type, sum_after_loop
 from mpipar._partition.tape import detached
 from mpipar._primitives import control
 from mpipar._primitives.elementwise import add
@@ -24,9 +25,17 @@ _LAYOUT_ROUNDS = 3
 
 @macro
 def run_scan(
-    bodies: tuple[Graph], carries: list[Value], sequences: list[Value], constants: list[Value], steps: range
+    bodies: tuple[Graph],
+    carries: list[Value],
+    sequences: list[Value],
+    constants: list[Value],
+    steps: range,
+    sums: range = range(0),
 ) -> list[Value]:
-    """The last carries and the stacked entries of a body, which is given the entries of `sequences` at `steps`."""
+    """The last carries and the stacked entries of a body, which is given the entries of `sequences` at `steps`.
+
+    The body only adds to the carries at the positions `sums`, with `accumulate`, and any order of the terms will do.
+    """
     (body,), count = bodies, len(carries)
     sequences = [gathered_along(settled(x, "a sequence of scan"), (0,)) for x in sequences]
     constants = _settled_operands(constants)
@@ -39,11 +48,46 @@ def run_scan(
         return [*carries, *(_stacked(column[:: steps.step]) for column in zip(*entries))]
     others = [*(entry_type(x.type) for x in sequences), *(x.type for x in constants)]
     graph, carries = _with_steady_carries(body, carries, others)
-    stacked = [_stacked_type(y.type, len(steps)) for y in graph.outputs[count:]]
     if not steps:
-        return [*carries, *(broadcast_as(constant(0, t.dtype), t.shape, t.layout) for t in stacked)]
-    params = {"carries": count, "sequences": len(sequences), "length": len(steps), "reverse": steps.step < 0}
-    return _emit(control.scan, [graph], [*carries, *sequences, *constants], [*_types(carries), *stacked], params)
+        empty = [stacked_type(y.type, 0) for y in graph.outputs[count:]]
+        return [*carries, *(broadcast_as(constant(0, t.dtype), t.shape, t.layout) for t in empty)]
+    with setting(taping=False):
+        return _scan_with_sums_outside(_without_identities(graph), carries, sequences, constants, steps, sums)
+
+
+def _scan_with_sums_outside(
+    body: Graph, carries: list[Value], sequences: list[Value], constants: list[Value], steps: range, sums: range
+) -> list[Value]:
+    """Emit a scan of a partitioned body, and after it the sums of products that it need not carry."""
+    count, operands = len(carries), dict(zip(body.inputs, [*carries, *sequences, *constants]))
+    entries, ys = body.inputs[count : count + len(sequences)], body.outputs[count:]
+    outside = {at: factors for at in sums if (factors := factors_of_sum(body, at, entries + ys))}
+    carried = [at for at in range(count) if at not in outside]
+    stacked = list(dict.fromkeys([*ys, *(x for factors in outside.values() for x in factors if x not in entries)]))
+    outputs = [*(body.outputs[at] for at in carried), *stacked]
+    nodes = graph_of([], outputs, [node.results[0] for node in body.nodes if node.op.may_fail]).nodes
+    used = {*outputs, *(x for node in nodes for x in node.inputs)}
+    inputs = [*(body.inputs[at] for at in carried), *(x for x in body.inputs[count:] if x in used)]
+    types = [*(carries[at].type for at in carried), *(stacked_type(y.type, len(steps)) for y in stacked)]
+    walked = len(used.intersection(entries))
+    params = {"carries": len(carried), "sequences": walked, "length": len(steps), "reverse": steps.step < 0}
+    results = _emit(control.scan, [Graph(inputs, nodes, outputs)], [operands[x] for x in inputs], types, params)
+    stacks = {x: operands[x] for x in entries} | dict(zip(stacked, results[len(carried) :]))
+    last = dict(zip(carried, results)) | {at: sum_after_loop(body.outputs[at], carries[at], stacks) for at in outside}
+    return [*(last[at] for at in range(count)), *(stacks[y] for y in ys)]
+
+
+def _without_identities(body: Graph) -> Graph:
+    """Rewire a new partitioned body past the nodes that are only there for gradients, so that true uses show."""
+
+    def source(value: Value) -> Value:
+        while value.op and value.op.is_identity:
+            value = value.inputs[value.index]
+        return value
+
+    for node in body.nodes:
+        node.inputs = tuple(map(source, node.inputs))
+    return Graph(body.inputs, body.nodes, [*map(source, body.outputs)])
 
 
 @macro
@@ -141,8 +185,3 @@ def entry_type(sequence: TensorType) -> TensorType:
     """The type in which a scan's body gets one entry of a sequence."""
     layout = sequence.layout
     return TensorType(sequence.shape[1:], sequence.dtype, make_layout(layout.grid, layout.dims[1:]))
-
-
-def _stacked_type(entry: TensorType, length: int) -> TensorType:
-    layout = entry.layout
-    return TensorType((length, *entry.shape), entry.dtype, make_layout(layout.grid, ((), *layout.dims), layout.pending))

@@ -1,46 +1,79 @@
 """Control flow that can be differentiated. Each gradient is control flow again, so all orders follow.
 
-The backward pass computes a body again from its inputs, so a scan keeps only its carries of each step.
+A scan keeps the carries and the results of the products of each step. The backward pass computes the rest again.
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from mpipar._base import dtypes
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Graph, Role, Value, constant
+from mpipar._ir.primitive import PRIMITIVES, Kind
 from mpipar._partition.autodiff import UNREDUCED, cotangents
 from mpipar._partition.control import accumulate, entry_type, run_cond, run_scan
 from mpipar._partition.layouts import broadcast_as, gathered_along
 from mpipar._partition.recording import trace_values
 from mpipar._partition.requests import gradient_paths, partition
 from mpipar._partition.tape import variable, with_gradient
+from mpipar._primitives.elementwise import add
 from mpipar._primitives.movement import along, concatenate, reshape, slice_
 from mpipar._sharding.layout import TensorType
 
 
 def differentiable_scan(
-    body: Graph, carries: list[Value], sequences: list[Value], constants: list[Value], steps: range
+    body: Graph,
+    carries: list[Value],
+    sequences: list[Value],
+    constants: list[Value],
+    steps: range,
+    sums: range = range(0),
 ) -> list[Value]:
-    """`run_scan`, on the tape. It also stacks the carries that each step starts from, for the backward pass."""
+    """`run_scan`, on the tape. It also stacks each step's first carries and its residuals, for the backward pass."""
     operands, count = [*carries, *sequences, *constants], len(carries)
     tracked = _tracked_positions(operands)
     if not (tracked and body.outputs):
-        return run_scan((body,), carries, sequences, constants, steps)
+        return run_scan((body,), carries, sequences, constants, steps, sums)
     saving_body, own = Graph(body.inputs, body.nodes, body.outputs + body.inputs[:count]), len(body.outputs)
-    results = run_scan((saving_body,), carries, sequences, constants, steps)
-    sizes = count, len(sequences), len(constants)
+    residuals = _residuals(body, count + len(sequences)) if now.engine.records else []
+    forward = Graph(body.inputs, body.nodes, saving_body.outputs + residuals)
+    results = run_scan((forward,), carries, sequences, constants, steps)
+    sizes = count, len(sequences), len(constants), count
 
     def rule(seeds: dict[int, Value], _: Sequence[Value], given: Sequence[Value]) -> list[Value | None]:
-        carries, sequences, constants, saved = _split([*given], *sizes)
+        carries, sequences, constants, saved, stacks = _split([*given], *sizes)
         if now.taping:  # a higher derivative also flows through the saved carries
             saved = differentiable_scan(saving_body, carries, sequences, constants, steps)[own:]
         active = _active_inputs(body, count, tracked, seeds)
-        found = _backward_scan(body, seeds, active, carries, saved + sequences, constants, steps) if active else {}
+        kept = dict(zip(residuals, stacks))
+        found = (
+            _backward_scan(body, seeds, active, carries, saved + sequences, kept, constants, steps) if active else {}
+        )
         return [found.get(at) for at in range(len(given))]
 
     return list(with_gradient(results[:own], operands + results[own:], rule))
+
+
+def _residuals(body: Graph, first_constant: int) -> list[Value]:
+    """What is dearer to compute again than to keep: each product that depends on the step, with what is added to it.
+
+    Calls under `recompute` are left out.
+    """
+    uses = Counter([*body.outputs, *(x for node in body.nodes for x in node.inputs)])
+    varying, kept = set(body.inputs[:first_constant]), list[Value]()
+    for node in body.nodes:
+        if varying.isdisjoint(node.inputs):
+            continue
+        varying.update(node.results)
+        primitive, result = PRIMITIVES.get(node.op.name), node.results[0]
+        if primitive is None or node.op.recomputing is not None:
+            continue
+        terms = [x for x in node.inputs if primitive is add and x in kept and uses[x] == 1 and x.shape == result.shape]
+        if terms or primitive.kind is Kind.CONTRACTION:
+            kept = [*(x for x in kept if x not in terms), result]
+    return kept
 
 
 def _tracked_positions(operands: Sequence[Value]) -> set[int]:
@@ -69,13 +102,14 @@ def _backward_scan(
     active: list[int],
     carries: list[Value],
     walked: list[Value],
+    residuals: dict[Value, Value],
     constants: list[Value],
     steps: range,
 ) -> dict[int, Value]:
     """By position, the cotangents of a scan's `active` operands, from a scan in the other direction.
 
-    That walks the saved carries and the sequences, which are `walked`. It carries the carries' cotangents and the
-    running sums of the constants', and stacks those of the sequences.
+    That walks the saved carries and the sequences, which are `walked`, and the stack of each of the body's `residuals`.
+    It carries the carries' cotangents and the running sums of the constants', and stacks those of the sequences.
     """
     count, first_constant = len(carries), len(walked)
     carried = [at for at in active if at < count]
@@ -84,20 +118,19 @@ def _backward_scan(
     seeded = [at for at in seeds if at >= count]
 
     def step(given: list[Value]) -> list[Value]:
-        sizes = len(carried), len(summed), len(walked), len(seeded)
-        carry_seeds, totals, entries, entry_seeds, fixed = _split(given, *sizes)
+        sizes = len(carried), len(summed), len(walked), len(seeded), len(residuals)
+        carry_seeds, totals, entries, entry_seeds, kept, fixed = _split(given, *sizes)
         step_seeds = dict(zip(carried + seeded, carry_seeds + entry_seeds))
-        found = _pull_back(body, entries + fixed, step_seeds, carried + stacked, summed)
+        found = _pull_back(body, entries + fixed, step_seeds, carried + stacked, summed, zip(residuals, kept))
         totals = [accumulate(total, found[at]) for total, at in zip(totals, summed)]
         return [*(found[at] for at in carried), *totals, *(found[at] for at in stacked)]
 
     first = [seeds.get(at) or _zeros(carries[at]) for at in carried]
     first += [_zeros(constants[at - first_constant], widened=True) for at in summed]
-    sequences = walked + [seeds[at] for at in seeded]
+    sequences = walked + [seeds[at] for at in seeded] + [*residuals.values()]
     backward = trace_values(step, _body_inputs(first, sequences, constants))
-    return dict(
-        zip(carried + summed + stacked, differentiable_scan(backward, first, sequences, constants, steps[::-1]))
-    )
+    results = differentiable_scan(backward, first, sequences, constants, steps[::-1], range(len(carried), len(first)))
+    return dict(zip(carried + summed + stacked, results))
 
 
 def checkpointed_scan(
@@ -156,20 +189,31 @@ def differentiable_cond(bodies: tuple[Graph, Graph], condition: Value, operands:
 
 
 def _pull_back(
-    body: Graph, operands: list[Value], seeds: dict[int, Value], wanted: list[int], summed: list[int]
+    body: Graph,
+    operands: list[Value],
+    seeds: dict[int, Value],
+    wanted: list[int],
+    summed: list[int],
+    kept: Iterable[tuple[Value, Value]] = (),
 ) -> dict[int, Value]:
     """Run `body` again, and give by position the cotangents of its `wanted` and `summed` operands.
 
     Those of the `summed` ones are terms of a longer sum, so they are left unreduced and in at least float32.
+    `kept` pairs results in the body with their values from the forward pass.
     """
     operands = list(operands)
     with setting(taping=True):
         for at in wanted + summed:
             operands[at] = variable(operands[at], None if at in summed else operands[at].role)
-        outputs = partition(body, operands)
+        outputs = partition(body, operands, {result: partial(_recalled, value) for result, value in kept})
     variables, axes = [operands[at] for at in wanted + summed], [None] * len(wanted) + [UNREDUCED] * len(summed)
     found = cotangents([outputs[at] for at in seeds], [*seeds.values()], variables, axes)
     return {at: g or _zeros(operands[at], widened=at in summed) for at, g in zip(wanted + summed, found)}
+
+
+def _recalled(kept: Value, computed: Value) -> Value:
+    """`kept`, with the gradient of `computed`, which equals it. A plan then has no need to compute that."""
+    return with_gradient([kept], [computed], lambda seeds, *_: [seeds[0]])[0]
 
 
 def _body_inputs(carries: Sequence[Value], sequences: Sequence[Value], constants: Sequence[Value]) -> list[Value]:

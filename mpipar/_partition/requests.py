@@ -6,7 +6,7 @@ may look at layouts and emit any calls. Above this folder, nothing else makes va
 
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -115,8 +115,13 @@ def macro(function: Function) -> Function:
     return typing.cast(Function, request)
 
 
-def partition(graph: Graph, operands: Sequence[Value]) -> list[Value]:
-    """The outputs of a one-process graph on `operands`, which may have any layouts, under the present engine."""
+def partition(
+    graph: Graph, operands: Sequence[Value], amendments: Mapping[Value, Callable[[Value], Value]] | None = None
+) -> list[Value]:
+    """The outputs of a one-process graph on `operands`, which may have any layouts, under the present engine.
+
+    The users of a result that is in `amendments` get what its function makes of it.
+    """
     known = dict(zip(graph.inputs, operands, strict=True))
     marks = _Marks(graph)
     for node in graph.nodes:
@@ -131,6 +136,8 @@ def partition(graph: Graph, operands: Sequence[Value]) -> list[Value]:
             bucket=marks.get(request.bucket),
         ):
             known.update(zip(node.results, request([known.get(x, x) for x in node.inputs]), strict=True))
+            if amendments:
+                known.update((x, amendments[x](known[x])) for x in node.results if x in amendments)
     return [known.get(x, x) for x in graph.outputs]
 
 
