@@ -38,6 +38,7 @@ from mpipar._base.version import __version__
 from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
 from mpipar._ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
+from mpipar._ops.autocast import autocast
 from mpipar._ops.convolution import conv2d
 from mpipar._ops.einsum import dot, einsum, outer, tensordot
 from mpipar._ops.indexing import bincount, one_hot, take, take_along_axis
@@ -146,8 +147,8 @@ __all__ = [
     "GradientError", "IndexingError", "MismatchError", "Operator", "Partial", "Placement", "Plan", "ProcessMesh",
     "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Tensor", "TraceError", "abs", "absolute", "add",
     "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign", "astype", "attention",
-    "avg_pool2d", "barrier", "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bincount", "bitwise_and",
-    "bitwise_or", "bitwise_xor", "bool_", "broadcast_to", "ceil", "clip", "concatenate", "conv2d", "cos",
+    "autocast", "avg_pool2d", "barrier", "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bincount",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to", "ceil", "clip", "concatenate", "conv2d", "cos",
     "cross_entropy", "cumsum", "debug", "divide", "dot", "dropout", "dry_run", "einsum", "equal", "erf", "exp",
     "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide",
     "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater", "greater_equal", "init",

@@ -99,6 +99,8 @@ class Context(threading.local):
     """Collects the one-process graph while tracing. It is None inside the partitioner."""
     taping = True
     """Whether calls on tracked values are recorded for differentiation."""
+    autocast: Any = None
+    """The dtype to which operators round the operands of their products."""
     recomputing: int | None = None
     """Inside `recompute`, a serial number taken on entry. All calls are then recorded, to be done again."""
     defers = False
@@ -128,6 +130,11 @@ def setting(**values: Any) -> Iterator[None]:
         yield
     finally:
         vars(now).update(before)
+
+
+def call_mode() -> tuple[Any, ...]:
+    """The settings that a trace is valid for."""
+    return now.taping, now.stage, now.autocast
 
 
 def home_grid() -> Grid:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.assembly import positions
+from mpipar._ops.autocast import lowered
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import multiply
 from mpipar._ops.shapes import ravel, reshaped
@@ -40,7 +41,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
     texts = inputs.split(",")
     if len(texts) != len(operands):
         raise ArgumentError(f"the subscripts {subscripts!r} are for {len(texts)} operands, not {len(operands)}")
-    values, dtype = for_arithmetic(*operands)
+    values, dtype = for_arithmetic(*(lowered(*operands) if operands[1:] else operands))
     tensors = map(wrap, values)
     terms = [_Term(x, _operand_labels(text, x)) for text, x in zip(texts, tensors)]
     uses = Counter(label for term in terms for label in term.labels)
@@ -164,7 +165,7 @@ def _product(a: _Term, b: _Term, wanted: Labels) -> _Term:
 @operator
 def tensordot(x: Operand, y: Operand, axes: Any = 2) -> Tensor:
     """Products summed over the last `axes` dims of `x` and the first of `y`, or over a pair of lists of dims."""
-    values, dtype = for_arithmetic(x, y)
+    values, dtype = for_arithmetic(*lowered(x, y))
     x, y = map(wrap, values)
     if isinstance(axes, Integral) and int(axes) >= 0:
         axes = range(-int(axes), 0), range(int(axes))

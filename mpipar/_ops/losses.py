@@ -25,7 +25,7 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
 
 
 @operator
-@widening()
+@widening(stays_wide=True)
 def cross_entropy(
     logits: Operand, labels: Operand, weight: Operand = None, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -47,7 +47,7 @@ def cross_entropy(
 
 
 @operator
-@widening()
+@widening(stays_wide=True)
 def nll_loss(
     log_probabilities: Operand,
     labels: Operand,
@@ -92,7 +92,7 @@ def _check_targets(x: Tensor, y: Tensor) -> None:
 
 
 @operator
-@widening(2)
+@widening(2, stays_wide=True)
 def mse_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> Tensor:
     """The squared differences: their `"mean"`, their `"sum"`, or with `"none"` each of them."""
     _check_targets(predictions, targets)
@@ -100,7 +100,7 @@ def mse_loss(predictions: Operand, targets: Operand, reduction: str = "mean") ->
 
 
 @operator
-@widening(2)
+@widening(2, stays_wide=True)
 def l1_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> Tensor:
     """The absolute differences, reduced as in `mse_loss`."""
     _check_targets(predictions, targets)
@@ -108,7 +108,7 @@ def l1_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> 
 
 
 @operator
-@widening(2)
+@widening(2, stays_wide=True)
 def binary_cross_entropy_with_logits(
     logits: Operand, targets: Operand, weight: Operand = None, pos_weight: Operand = None, reduction: str = "mean"
 ) -> Tensor:

@@ -64,7 +64,7 @@ def layer_norm(x: Operand, scale: Operand = None, shift: Operand = None, eps: fl
     return _layer_norm(x, scale, shift, axes, eps)
 
 
-@widening(promoting=2)
+@widening(promoting=2, stays_wide=True)
 def _layer_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, axes: Axis, eps: float) -> Tensor:
     return _affine(_standardized(x, axes, eps), scale, shift)
 
@@ -77,13 +77,13 @@ def rms_norm(x: Operand, scale: Operand = None, eps: float = 1e-6) -> Tensor:
     return _rms_norm(x, scale, axes, eps)
 
 
-@widening(promoting=1)
+@widening(promoting=1, stays_wide=True)
 def _rms_norm(x: Tensor, scale: Tensor | None, axes: Axis, eps: float) -> Tensor:
     return _affine(x * rsqrt((x * x).mean(axes, keepdims=True) + eps), scale, None)
 
 
 @operator
-@widening()
+@widening(stays_wide=True)
 def l2_normalize(x: Operand, axis: Axis = -1, eps: float = 1e-12) -> Tensor:
     """`x / sqrt(max(sum(x * x), eps))` along `axis`."""
     return x * rsqrt(maximum((x * x).sum(axis, keepdims=True), eps))
@@ -125,7 +125,7 @@ def batch_norm(
     return result
 
 
-@widening()
+@widening(stays_wide=True)
 def _batch_norm(
     x: Tensor, scale: Operand, shift: Operand, eps: float, running: list[Tensor], training: bool, momentum: float
 ) -> tuple[Tensor, ...]:
@@ -159,7 +159,7 @@ def _batch_norm(
 
 
 @operator
-@widening()
+@widening(stays_wide=True)
 def norm(x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """A norm of vectors along one axis, or of matrices along two; by default the Euclidean norm of all elements.
 

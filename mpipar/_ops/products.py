@@ -4,6 +4,7 @@ import numpy as np
 
 from mpipar._base.errors import ShapeError
 from mpipar._ir.graph import Value
+from mpipar._ops.autocast import lowered
 from mpipar._ops.operator import operator
 from mpipar._primitives.contraction import dot
 from mpipar._primitives.movement import reshape
@@ -16,7 +17,7 @@ _ROWS, _INNER, _COLUMNS = 100, 101, 102
 @operator
 def matmul(x: Operand, y: Operand) -> Tensor:
     """`x @ y`, with NumPy's rules for vectors and batches. A cut contraction leaves a pending sum."""
-    (a, b), dtype = for_arithmetic(x, y)
+    (a, b), dtype = for_arithmetic(*lowered(x, y))
     return wrap(converted(batched_dot(a, b), dtype))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import DTypeError, ShapeError, ShardingError
 from mpipar._base.location import user_line
-from mpipar._ir.context import home_grid
+from mpipar._ir.context import home_grid, now, setting
 from mpipar._ir.graph import Value
 from mpipar._ops.factors import declared, derived
 from mpipar._partition.calls import move, reduced_if_known
@@ -54,7 +54,8 @@ class Variant:
         if lowered:
             values = [self._place(x, layout, "strategy") for x, layout in zip(values, lowered.operands)]
         tensors, leaves = list(map(wrap, values)), list[Any]()
-        structure = flatten(call(tensors), leaves)
+        with setting(autocast=now.autocast if self._dtype is None else None):
+            structure = flatten(call(tensors), leaves)
         for operand, tensor, value in zip(call.operands, tensors, values):
             if tensor._value is not value:  # the operator wrote to it, as batch norm does to its statistics
                 assign(operand, tensor)

@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def widening(
-    count: int | None = 1, *, floating: bool = True, promoting: int = 0, name: str = ""
+    count: int | None = 1, *, floating: bool = True, promoting: int = 0, name: str = "", stays_wide: bool = False
 ) -> Callable[[Function], Function]:
     """Hand a function its operands as Tensors of their common dtype, or of float32 if that is half precision.
 
@@ -36,6 +36,7 @@ def widening(
         floating: Whether integers and bools become float32.
         promoting: How many further positional arguments, each a Tensor or None, count towards the result's dtype.
         name: Of the request, by default the function's.
+        stays_wide: Whether under `autocast` its result is float32, as that of a norm or a loss is.
     """
 
     def decorate(function: Function) -> Function:
@@ -60,6 +61,8 @@ def widening(
                 bound = signature.bind(*args, **kwargs)
                 args, kwargs = bound.args, bound.kwargs
             items, dtype = common_dtype(args[:count], floating)
+            if stays_wide and now.autocast is not None:
+                dtype = dtypes.computing(dtype)
             arguments = items, args[len(items) :], kwargs, dtype
             if now.transcript is None or dtype not in dtypes.HALVES:
                 return run(*arguments)

@@ -84,7 +84,7 @@ class _BackwardPass:
                 self._accumulate(output, seed)
         ready = [_priority(node) for node in self._results if not self._users[node]]
         heapq.heapify(ready)
-        with setting(stage=None, scope=now.scope, where=None, defers=False, forward=None):
+        with setting(stage=None, scope=now.scope, where=None, defers=False, forward=None, autocast=None):
             outer = now.scope
             while ready:
                 node = heapq.heappop(ready)[-1]

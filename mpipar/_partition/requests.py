@@ -36,7 +36,7 @@ class Request:
     def __init__(self, function: Callable[..., Any], name: str, params: dict[str, Any]) -> None:
         self.function, self.name, self.params = function, name, params
         self.taping, self.recomputing, self.stage, self.bucket = now.taping, now.recomputing, now.stage, now.bucket
-        self.may_fail = False
+        self.autocast, self.may_fail = now.autocast, False
 
     def __call__(self, operands: Sequence[Value]) -> list[Value]:
         """Partition the request on these operands, under the present engine and settings."""
@@ -131,6 +131,7 @@ def partition(
             where=node.origin.where,
             scope=now.scope or (scope and scope._replace(call=marks[scope.call])),
             taping=request.taping,
+            autocast=request.autocast,
             stage=request.stage,
             recomputing=marks.get(request.recomputing, now.recomputing),
             bucket=marks.get(request.bucket),

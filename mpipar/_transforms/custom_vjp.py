@@ -10,7 +10,7 @@ from typing import Any
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
-from mpipar._ir.context import now
+from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Value, ancestry, next_serial
 from mpipar._partition.control import call_graph
 from mpipar._partition.recompute import rerouted
@@ -206,7 +206,8 @@ class _BackwardRule:
     def _cotangents(self, given: list[Value]) -> list[Value | None]:
         """Those of the tracked arguments, from the results' cotangents and then the residuals."""
         count, arguments = len(self.result.values), self.arguments.children()
-        returned = self.backward(self.residuals.tree(given[count:]), self.result.tree(given[:count]))
+        with setting(autocast=None):  # as in the backward pass, even where it is traced with the forward one
+            returned = self.backward(self.residuals.tree(given[count:]), self.result.tree(given[:count]))
         if not isinstance(returned, tuple | list) or len(returned) != len(arguments):
             raise GradientError(f"the backward rule of {self.name} must return a tuple of {len(arguments)} cotangents")
         leaves: list[Any] = []

@@ -13,7 +13,7 @@ import numpy as np
 from mpipar._backends.interface import Backend
 from mpipar._base.errors import TraceError
 from mpipar._base.location import user_line
-from mpipar._ir.context import now, setting
+from mpipar._ir.context import call_mode, now, setting
 from mpipar._ir.graph import Graph, Value, graph_of
 from mpipar._partition.autodiff import cotangents
 from mpipar._partition.requests import partition
@@ -39,7 +39,7 @@ class _Entry:
 
     def __init__(self, compiled: Compiled) -> None:
         self.compiled: Compiled | None = compiled
-        self.mode = now.taping, now.stage
+        self.mode = call_mode()
         empty = partial(_empty, weakref.ref(self))
         self._watched = [weakref.ref(item, empty) for item in compiled.guards.watched()]
 
@@ -97,7 +97,7 @@ class Jitted(Wrapper):
             return self.__wrapped__(*args, **kwargs)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any], list[Value]]:
-        entries, mode = self._cache.entries, (now.taping, now.stage)
+        entries, mode = self._cache.entries, call_mode()
         for index, entry in enumerate(entries):
             compiled, found = entry.compiled, [args, kwargs, self.__wrapped__]
             is_valid = compiled is not None and entry.mode == mode and compiled.matches(found)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base.location import user_line
-from mpipar._ir.context import now
+from mpipar._ir.context import call_mode, now
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Op
 from mpipar._partition.calls import move
@@ -94,7 +94,7 @@ class Rehearsal(DryRun):
             return super().call_jitted(jitted, args, kwargs)
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
-        signature = structure, now.taping, now.stage, *map(_leaf_signature, leaves)
+        signature = structure, call_mode(), *map(_leaf_signature, leaves)
         results = self._results.setdefault((jitted, signature), [])
         if len(results) < _TRACES:
             if self._plan_counts[jitted] < _MAX_PLANS:

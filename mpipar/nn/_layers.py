@@ -6,6 +6,7 @@ from typing import Any
 
 from mpipar._base.dtypes import float32
 from mpipar._ops.activations import dropout, gelu, relu
+from mpipar._ops.autocast import lowered
 from mpipar._ops.indexing import checked, take
 from mpipar._ops.norms import layer_norm, rms_norm
 from mpipar._ops.products import matmul
@@ -37,7 +38,7 @@ class Linear(Module):
     def forward(self, x: Operand) -> Tensor:
         """Apply the layer to the last dim of `x`."""
         product = matmul(x, self.weight)
-        return product if self.bias is None else product + self.bias
+        return product if self.bias is None else product + lowered(product, self.bias)[1]
 
 
 class Embedding(Module):
