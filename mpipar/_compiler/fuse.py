@@ -169,15 +169,21 @@ def _scope(step: Step) -> object:
     return scope and (scope[:2], scope.phase if scope.schedule == "zero_bubble" else scope.phase == "forward")
 
 
+def _is_large(value: Value, beside: Value) -> bool:
+    return 4 * value.type.block_size > beside.type.block_size
+
+
 def _recomputed(graph: Graph, fusable: set[Node], home: dict[Node | None, Step]) -> set[Node]:
     """The nodes that other loops compute again, because that reads no more memory than loading them would."""
-    stored, shared = set(graph.outputs), set()
+    stored, shared, broadcast = set(graph.outputs), set(), set()
     for node in graph.nodes:
         for x in node.inputs:
             if node not in fusable:
                 stored.add(x)
             elif home.get(x.node) is not home[node]:
                 shared.add(x)
+            if not _is_large(x, node.results[0]):
+                broadcast.add(x)
     recomputed: set[Node] = set()
     loads: dict[Value, tuple[frozenset[Value], int]] = {}
     for node in graph.nodes:
@@ -186,9 +192,9 @@ def _recomputed(graph: Graph, fusable: set[Node], home: dict[Node | None, Step])
             continue
         parts = [loads.get(x) or (frozenset([x]), 0) for x in node.inputs if not x.is_constant]
         sources, work = frozenset().union(*(p[0] for p in parts)), 1 + sum(p[1] for p in parts)
-        large = [x for x in sources if 4 * x.type.block_size > value.type.block_size]
-        # Values of one element for each row, and scalars, would be worked out again for every element.
-        small = bool(sources) and (not value.shape or value.shape[-1] == 1)
+        large = [x for x in sources if _is_large(x, value)]
+        # A value that is broadcast would be worked out again for every element.
+        small = bool(sources) and (not value.shape or value.shape[-1] == 1 or (value in broadcast and work > 1))
         is_cheap = work <= _MAX_RECOMPUTED_NODES and not node.op.primitive.is_expensive_to_recompute
         if not small and len(large) <= 1 and is_cheap:
             recomputed.add(node)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 from mpipar._base import dtypes
@@ -11,32 +12,70 @@ from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, maximum, rsqrt, where
 from mpipar._ops.shapes import reshaped
 from mpipar._ops.widening import widening
+from mpipar._partition.layouts import settled, settled_together
 from mpipar._tensor.operands import Axis, Operand, as_axes, as_tensor
 from mpipar._tensor.state import assign_all
-from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.gradients import with_rule
 
 
-def _standardized(x: Tensor, axis: Axis, eps: float, observe: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
-    """`x` with mean 0 and variance 1 along `axis`. `observe` is shown the mean and variance that it had."""
+def _two_pass_moments(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
+    mean = x.mean(axis, keepdims=True)
+    centred = x - mean
+    return mean, (centred * centred).mean(axis, keepdims=True)
 
-    def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        mean = x.mean(axis, keepdims=True)
-        centred = x - mean
-        return mean, centred, (centred * centred).mean(axis, keepdims=True)
+
+def _standardized(x: Tensor, axis: Axis, eps: float) -> Tensor:
+    """`x` with mean 0 and variance 1 along `axis`."""
 
     def compute(x: Tensor) -> Tensor:
-        mean, centred, variance = moments(x)
-        result = centred * rsqrt(variance + eps)
-        if observe:
-            observe(mean, variance)
-        return result
+        centred = x - x.mean(axis, keepdims=True)
+        return centred * rsqrt((centred * centred).mean(axis, keepdims=True) + eps)
 
     def gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
-        scale = rsqrt(moments(x)[2] + eps)  # under jit, this is found to be the forward pass's
+        scale = rsqrt(_two_pass_moments(x, axis)[1] + eps)  # under jit, this is found to be the forward pass's
         return [(g - g.mean(axis, keepdims=True) - result * (g * result).mean(axis, keepdims=True)) * scale]
 
     return with_rule(compute, gradient, x)
+
+
+def _sums(axis: Axis, *terms: Tensor) -> list[Tensor]:
+    """The sum of each tensor along `axis`. Under jit they take one loop and, if that is cut, one collective."""
+    return [*map(wrap, settled_together([read(x.sum(axis, keepdims=True)) for x in terms], "statistics of a batch"))]
+
+
+def _batch_moments(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
+    """The mean and variance. Squares of float32 are exact in float64, where their sum has digits to cancel."""
+    if x.dtype == dtypes.float64:
+        return _two_pass_moments(x, axis)
+    wide = wrap(settled(read(x), "the input of a batch norm")).astype(dtypes.float64)
+    mean, square = (total / reductions.count(x, axis) for total in _sums(axis, wide, wide * wide))
+    return mean.astype(x.dtype), maximum(square - mean * mean, 0).astype(x.dtype)
+
+
+def _batch_normalized(
+    x: Tensor, scale: Tensor | None, shift: Tensor | None, axis: Axis, eps: float, observe: Callable[..., None]
+) -> Tensor:
+    """`x` standardised, scaled and shifted. `observe` is shown the mean and variance that it had.
+
+    The two sums that the gradient of `x` needs are also the gradients of the scale and the shift.
+    """
+    count, is_given = reductions.count(x, axis), (True, scale is not None, shift is not None)
+
+    def compute(x: Tensor, *_: Tensor) -> Tensor:
+        mean, variance = _batch_moments(x, axis)
+        observe(mean, variance)
+        return _affine((x - mean) * rsqrt(variance + eps), scale, shift)
+
+    def gradient(g: Tensor, result: Tensor, x: Tensor, *affine: Tensor) -> list[Tensor]:
+        mean, variance = _batch_moments(x, axis)  # under jit, these are found to be the forward pass's
+        factor = rsqrt(variance + eps)
+        standard = (x - mean) * factor
+        total, moment = _sums(axis, g, g * standard)
+        gain = factor * affine[0] if is_given[1] else factor
+        return [*compress([(g - total / count - standard * (moment / count)) * gain, moment, total], is_given)]
+
+    return with_rule(compute, gradient, *(operand for operand in (x, scale, shift) if operand is not None))
 
 
 def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
@@ -142,7 +181,7 @@ def _batch_norm(
         return reshaped(operand.astype(x.dtype), (1, x.shape[1], *(1,) * (x.ndim - 2)))
 
     def update(batch_mean: Tensor, batch_variance: Tensor) -> None:
-        for old, new in zip(running, (batch_mean, batch_variance * (count / (count - 1)))):
+        for old, new in zip(running, (batch_mean, batch_variance * (count / (count - 1))) if running else ()):
             kept = old.astype(dtypes.computing(old.dtype)) * (1 - momentum)
             moved.append((kept + reshaped(new, x.shape[1:2]) * momentum).astype(old.dtype))
 
@@ -150,12 +189,11 @@ def _batch_norm(
     statistics = list(map(per_channel, running))
     if not training:
         mean, variance = statistics
-        result = (x - mean) * rsqrt(variance + eps)
-    elif running and count < 2:
+        return (_affine((x - mean) * rsqrt(variance + eps), scale, shift),)
+    if running and count < 2:
         raise ShapeError(f"a running variance needs 2 values for each channel, which {x.shape} lacks; use eval mode")
-    else:
-        result = _standardized(x, axes, eps, update if running else None)
-    return _affine(result, scale, shift), *moved
+    result = _batch_normalized(x, scale, shift, axes, eps, update)
+    return result, *moved
 
 
 @operator

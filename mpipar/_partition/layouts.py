@@ -26,6 +26,13 @@ def settled(value: Value, why: str) -> Value:
 
 
 @macro
+def settled_together(values: list[Value], why: str) -> list[Value]:
+    """`values`, none of which depends on another, with no pending sums. In a plan they travel in one bucket."""
+    with setting(bucket=next_serial()):
+        return [settled(value, why) for value in values]
+
+
+@macro
 def laid_out_like(value: Value, model: Value, why: str, keeps_pending: bool = False) -> Value:
     """`value` with the cuts of `model`."""
     return move(value, model.type.layout if keeps_pending else model.type.layout.settled, why)

@@ -152,7 +152,12 @@ logistic = elementwise(
 )
 sin = _libm("sin", np.sin, lambda g, out, x: multiply(g, cos(x)))
 cos = _libm("cos", np.cos, lambda g, out, x: multiply(g, negative(sin(x))))
-erf = _libm("erf", _erf, lambda g, out, x: multiply(g, multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))))
+erf = elementwise(
+    "erf",
+    _erf,
+    "ERF({0})",
+    lambda g, out, x: multiply(g, multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))),
+)
 absolute = _libm("absolute", np.absolute, lambda g, out, x: multiply(g, sign(x)), c_name="fabs")
 sign = _exact("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}")
 floor = _libm("floor", np.floor)

@@ -11,6 +11,7 @@ INLINE u32 to_bits(float value) { union { float value; u32 bits; } x = {value}; 
 #define POW(x, y) _Generic((x), float: __builtin_powf(x, y), default: __builtin_pow(x, y))
 #define EXP(x) _Generic((x), float: exp_float(x), default: __builtin_exp(x))
 #define LOG(x) _Generic((x), float: log_float(x), default: __builtin_log(x))
+#define ERF(x) _Generic((x), float: erf_float(x), default: __builtin_erf(x))
 #define TANH(x) _Generic((x), float: tanh_float(x), default: __builtin_tanh(x))
 
 /* Splits x into k ln 2 + r with |r| <= ln 2 / 2, and returns e^r - 1 by its Taylor series. */
@@ -42,6 +43,18 @@ INLINE float tanh_float(float x) {
     float near = exp_remainder(bounded + bounded, &k), scale = power_of_two(k);
     float less_one = FMA(near, scale, scale - 1.f);
     return __builtin_copysignf(less_one / (less_one + 2.f), x);
+}
+
+/* Minimax polynomials: for erf(x) / x - 1 in x^2 below 1, and for ln(1 - erf(x)) from there to 4, where erf is 1. */
+INLINE float erf_float(float x) {
+    i32 k;
+    float size = __builtin_fabsf(x), square = x * x, past = (size > 4.f ? 4.f : size) - 1.f;
+    float near = FMA(FMA(FMA(7.8538105e-05f, square, -0.000801018f), square, 0.0051883264f), square, -0.026853811f);
+    near = FMA(FMA(FMA(near, square, 0.112835854f), square, -0.37612626f), square, 0.12837917f);
+    float far = FMA(FMA(FMA(0.00018638087f, past, -0.0018293902f), past, 0.009895471f), past, -0.041503504f);
+    far = FMA(FMA(FMA(far, past, -0.8431176f), past, -2.638967f), past, -1.8496056f);
+    float rest = exp_remainder(far, &k), scale = power_of_two(k);
+    return size < 1.f ? FMA(near, x, x) : __builtin_copysignf(1.f - FMA(rest, scale, scale), x);
 }
 
 /* With x = 2^k m and m near 1, ln m = 2 artanh((m - 1) / (m + 1)). */
