@@ -101,7 +101,7 @@ class Orders:
             wished = {self._wishes[x].order for x in step.outputs if x in self._wishes and x.shape == step.domain.shape}
             for x in step.inputs if len(wished) == 1 else ():
                 if x.shape == step.domain.shape:
-                    self._ask(x, Wish(*wished, ()))
+                    self._ask(x, Wish(min(wished), ()))
 
     def of_results(self, step: Step, inputs: Sequence[View], rank: int) -> list[Shape | None]:
         """The order of each result of a step that reads `inputs`, or None for row-major."""

@@ -95,7 +95,7 @@ class Binding:
     def _repeat(self, loop: Loop, walks: Sequence[Walk], turns: range) -> None:
         seconds = sum(call.step.seconds + _CALL_SECONDS for call in self._program.calls[self._program.prologue :])
         while turns and seconds:
-            is_flying = any(not transfer.arrived for transfer in self._world.in_flight)
+            is_flying = not all(pending.test() for pending in self._world.in_flight)
             count = max(1, int((_POLL_SECONDS if is_flying else _SIGNAL_SECONDS) / seconds))
             loop(walks, turns[:count])
             turns = turns[count:]
