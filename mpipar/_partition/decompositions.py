@@ -17,15 +17,6 @@ from mpipar._primitives.ordering import argsort
 from mpipar._sharding.layout import Axes
 from mpipar._sharding.ragged import rows_where_they_lie
 
-Composition = Callable[[list[Value]], Value]
-
-
-@macro
-def fused_unless_cut(operands: list[Value], dims: Axes, fused: Composition, composed: Composition) -> Value:
-    """`fused(operands)`, which needs these dims whole, or else `composed(operands)`, which keeps their cuts."""
-    is_cut = any(x.type.layout.dims[dim] for x in operands for dim in dims)
-    return composed(operands) if is_cut else fused(operands)
-
 
 @macro
 def reduce_dim_by_dim(value: Value, axes: Axes, reduce_whole_dim: Callable[[Value, int], Value]) -> Value:

@@ -1,66 +1,199 @@
-"""Self-attention as one primitive, so that its scores need never leave the cache.
+"""Attention as one primitive, so that only a block of its scores exists at a time.
 
-Operands are [batch, heads, sequence, width]. Results have the sequence before the heads, which is the order in
-which a model joins the heads again. Operands may be half precision; results are float32.
+Operands are [..., heads, sequence, width], all with the same batch dims, and may be half precision. Keys and values may
+have fewer heads, each of which serves a group of consecutive query heads. After them come a mask, if `masked`, and the
+key of a random draw, if `dropout` is not 0. A mask hides a key where it is false or -inf.
+
+Beside its result, `attend` gives two statistics of each row: the largest score, and the reciprocal of the sum of the
+exponentials. One number, their log-sum-exp, would lose the sum behind a mask of -1e9.
 """
 
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._ir.primitive import Block, Kind, Op, Primitive
-from mpipar._sharding.layout import TensorType
-from mpipar._sharding.rule import Result, Rule
+from mpipar._primitives.elementwise import threefry
+from mpipar._sharding.layout import Shape, TensorType, edges, largest_block, row_major
+from mpipar._sharding.rule import Factors, Result, Rule
 
-_OPERAND = "batch", "heads", None, None
-
-
-def _rule(results: int, *types: TensorType) -> Rule:
-    batch, heads, sequence, width = types[0].shape
-    result = Result((batch, sequence, heads, width), dtypes.float32, ("batch", None, "heads", None))
-    return Rule(result.shape, result.dtype, (_OPERAND,) * len(types), result.factors, further=(result,) * (results - 1))
+_SCORES_AT_ONCE = 1 << 18
+_FEWEST_ROWS = 64
+"""NumPy takes this many queries at a time, or more if their scores are still few."""
 
 
-def _flops(products: int, op: Op) -> int:
-    return 2 * products * op.operands[0].block_size * op.operands[0].shape[2]
+def groups_stay_together(heads: int, key_heads: int, counts: Shape) -> bool:
+    """Whether nested splits of these counts leave each head of keys on the ranks of its queries."""
+    return np.array_equal(edges(heads, counts) * key_heads, edges(key_heads, counts) * heads)
 
 
-def _hide_future(scores: np.ndarray, causal: bool, filler: float) -> np.ndarray:
-    if causal:
-        np.copyto(scores, filler, where=~np.tri(scores.shape[-1], dtype=bool))
-    return scores
+def dropout_threshold(p: float) -> int:
+    """A weight is kept if the top 24 of its random bits reach this number, as in `mp.dropout`."""
+    return math.ceil(float(np.float32(p)) * 2**24)
 
 
-def _weights(q: np.ndarray, k: np.ndarray, scale: float, causal: bool) -> np.ndarray:
-    scores = _hide_future(q @ k.swapaxes(2, 3) * scale, causal, -np.inf)
-    scores -= scores.max(3, keepdims=True)
-    np.exp(scores, out=scores)
-    scores /= scores.sum(3, keepdims=True)
-    return scores
+def dropout_boost(p: float) -> float:
+    """The factor of a weight that is kept."""
+    return 1 / (1 - p) if p < 1 else 0.0
 
 
-def _attend(block: Block, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, causal: bool) -> np.ndarray:
-    return (_weights(q, k, scale, causal) @ v).swapaxes(1, 2)
+def _rule(is_gradient: bool, *types: TensorType, masked: bool, dropout: float, whole_keys: bool, **_: Any) -> Rule:
+    """With `whole_keys` each rank has all heads of keys, and where queries are cut their gradients are pending."""
+    q, k, v = types[:3]
+    dtype, batch = dtypes.computing(q.dtype), range(q.ndim - 3)
+    queries: Factors = (*batch, "heads", "queries", None)
+    keys: Factors = (*batch, None if whole_keys else "heads", None, None)
+    operands = [queries, keys, keys]
+    if masked:
+        operands.append(tuple(f if size == full else None for f, size, full in zip(queries, types[3].shape, q.shape)))
+    if dropout:
+        operands.append(())
+    if is_gradient:
+        results = [Result(x.shape, dtype, factors) for x, factors in zip((q, k, v), operands)]
+        operands += [queries] * 3
+    else:
+        results = [Result((*q.shape[:-1], width), dtype, queries) for width in (v.shape[-1], 2)]
+    fits: Any = {} if whole_keys else {"heads": partial(groups_stay_together, q.shape[-3], k.shape[-3])}
+    return Rule(results[0].shape, dtype, tuple(operands), results[0].factors, fits=fits, further=tuple(results[1:]))
 
 
-def _gradients(block: Block, *operands: np.ndarray, scale: float, causal: bool) -> tuple[np.ndarray, ...]:
-    q, k, v, g = operands
-    weights, change = _weights(q, k, scale, causal), g @ v.swapaxes(2, 3)
-    change = _hide_future(weights * (change - (change * weights).sum(3, keepdims=True)) * scale, causal, 0)
-    return tuple(x.swapaxes(1, 2) for x in (change @ k, change.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ g))
+def _flops(by_key_width: int, by_value_width: int, op: Op) -> int:
+    q, k, v = (largest_block(x.shape, x.layout) for x in op.operands[:3])
+    return 2 * math.prod(q[:-1]) * k[-2] * (by_key_width * k[-1] + by_value_width * v[-1])
+
+
+class _Piece(NamedTuple):
+    """Some queries, with their scores for all the keys that they need."""
+
+    queries: tuple[Any, ...]
+    keys: tuple[Any, ...]
+    """Indices into the operands."""
+    scores: np.ndarray
+    hidden: np.ndarray | None
+    kept: np.ndarray | None
+
+    def dropped(self, x: np.ndarray, p: float) -> np.ndarray:
+        return x if self.kept is None else np.where(self.kept, x * dropout_boost(p), 0)
+
+
+def _head_spans(block: Block, heads: int, key_heads: int) -> Iterator[tuple[slice, slice]]:
+    """This rank's heads of queries, in runs against which their heads of keys broadcast."""
+    (q, k), (first, first_key) = block.op.operands[:2], (start[-3] for start in block.operand_starts[:2])
+    group = q.shape[-3] // k.shape[-3]
+    if group == 1:
+        yield slice(0, heads), slice(0, heads)
+        return
+    for head in range(key_heads):
+        start = (first_key + head) * group - first
+        if max(start, 0) < min(start + group, heads):
+            yield slice(max(start, 0), min(start + group, heads)), slice(head, head + 1)
+
+
+def _pieces(
+    block: Block, operands: Sequence[np.ndarray], scale: float, causal: bool, masked: bool, dropout: float, **_: Any
+) -> Iterator[_Piece]:
+    """Keys after the last query are left out, unless a NaN or an infinity must spread through a weight of 0."""
+    (q, k), starts = operands[:2], block.operand_starts[0]
+    length, total = q.shape[-2], k.shape[-2]
+    for heads, key_heads in _head_spans(block, q.shape[-3], k.shape[-3]) if q.size else ():
+        step = max(_FEWEST_ROWS, _SCORES_AT_ONCE // (math.prod(q[..., heads, :, :].shape[:-2]) * total))
+        skips = causal and step < total and _are_finite(operands, masked)
+        for first in range(0, length, step):
+            rows = slice(first, min(first + step, length))
+            count = min(total, starts[-2] + rows.stop) if skips else total
+            queries, keys = (..., heads, rows, slice(None)), (..., key_heads, slice(count), slice(None))
+            scores, hidden, kept = q[queries] @ k[keys].swapaxes(-1, -2), None, None
+            scores *= scale
+            if masked:
+                taken = (at if size > 1 else slice(None) for at, size in zip((heads, rows), operands[3].shape[-3:]))
+                mask = operands[3][(..., *taken, slice(count))]
+                hidden = ~mask if mask.dtype == bool else mask == -np.inf
+                if mask.dtype != bool:
+                    scores += mask
+            if causal:
+                future = np.arange(count) > np.arange(rows.start, rows.stop)[:, None] + starts[-2]
+                hidden = future if hidden is None else hidden | future
+            if hidden is not None:
+                np.copyto(scores, -np.inf, where=hidden)
+            if dropout:
+                corner = *starts[:-3], starts[-3] + heads.start, starts[-2] + first, 0
+                kept = _kept(block, operands[3 + masked], corner, scores.shape, dropout)
+            yield _Piece(queries, keys, scores, hidden, kept)
+
+
+def _are_finite(operands: Sequence[np.ndarray], masked: bool) -> bool:
+    return all(np.isfinite(x).all() for x in (*operands[:3], *operands[3 + masked :]))
+
+
+def _kept(block: Block, key: np.ndarray, corner: Shape, shape: Shape, p: float) -> np.ndarray:
+    """Which weights dropout keeps, in the box at `corner` of all the scores."""
+    q, k = block.op.operands[:2]
+    steps = row_major((*q.shape[:-1], k.shape[-2]))
+    lines = (np.arange(at, at + size, dtype=np.uint64) * np.uint64(n) for at, size, n in zip(corner, shape, steps))
+    assert threefry.evaluate is not None
+    return threefry.evaluate(block, key, sum(np.ix_(*lines))) >> np.uint64(40) >= dropout_threshold(p)
+
+
+def _attend(block: Block, *operands: np.ndarray, **params: Any) -> tuple[np.ndarray, ...]:
+    q, _, v = operands[:3]
+    result, statistics = (np.empty((*q.shape[:-1], width), q.dtype) for width in (v.shape[-1], 2))
+    for piece in _pieces(block, operands, **params):
+        top = piece.scores.max(-1, keepdims=True)
+        top[top == -np.inf] = 0
+        powers = np.exp(np.subtract(piece.scores, top, out=piece.scores), out=piece.scores)
+        total = powers.sum(-1, keepdims=True)
+        share = np.where((total == 0) & params["masked"], 0, 1 / total)
+        result[piece.queries] = piece.dropped(powers, params["dropout"]) @ v[piece.keys] * share
+        statistics[piece.queries] = np.concatenate([top, share], -1)
+    return result, statistics
+
+
+def _gradients(block: Block, *operands: np.ndarray, **params: Any) -> tuple[np.ndarray, ...]:
+    q, k, v, *_, result, statistics, g = operands
+    dq, dk, dv = (np.zeros(x.shape, q.dtype) for x in (q, k, v))
+
+    def add(total: np.ndarray, part: np.ndarray) -> None:
+        total += part if part.shape == total.shape else part.sum(-3, keepdims=True)
+
+    for piece in _pieces(block, operands, **params):
+        seed, known = g[piece.queries], statistics[piece.queries]
+        weights = np.exp(np.subtract(piece.scores, known[..., :1], out=piece.scores), out=piece.scores)
+        weights *= known[..., 1:]
+        add(dv[piece.keys], piece.dropped(weights, params["dropout"]).swapaxes(-1, -2) @ seed)
+        change = piece.dropped(seed @ v[piece.keys].swapaxes(-1, -2), params["dropout"])
+        change -= (seed * result[piece.queries]).sum(-1, keepdims=True)
+        change *= weights
+        if piece.hidden is not None:
+            np.copyto(change, 0, where=piece.hidden)
+        dq[piece.queries] = change @ k[piece.keys]
+        add(dk[piece.keys], change.swapaxes(-1, -2) @ q[piece.queries])
+    dq *= params["scale"]
+    dk *= params["scale"]
+    return dq, dk, dv
 
 
 # Neither has a gradient of its own: `mp.attention` pairs them, and takes higher derivatives of the composition.
 attend = Primitive(
-    "attend", lambda *types, scale, causal: _rule(1, *types), _attend, None, Kind.CONTRACTION, flops=partial(_flops, 2)
+    "attend",
+    partial(_rule, False),
+    _attend,
+    None,
+    Kind.CONTRACTION,
+    flops=partial(_flops, 1, 1),
+    has_several_results=True,
 )
+
+# Its operands are those of `attend`, then both results of that, and then the cotangent.
 attend_gradients = Primitive(
     "attend_gradients",
-    lambda *types, scale, causal: _rule(3, *types),
+    partial(_rule, True),
     _gradients,
     None,
     Kind.CONTRACTION,
-    flops=partial(_flops, 5),
+    flops=partial(_flops, 3, 2),
     has_several_results=True,
 )

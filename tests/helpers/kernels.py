@@ -4,6 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from mpipar._backends.c import launch
+from mpipar._backends.c.backend import CBackend
 from mpipar._backends.numpy.interpret import interpret
 from mpipar._runtime import hooks
 
@@ -32,3 +34,13 @@ def only_c(pattern=None):
 
 def primitives_of(steps):
     return [node.op.primitive for step in steps for node in step.nodes]
+
+
+@contextmanager
+def on_threads(count):
+    """Plans that are loaded meanwhile share out even small kernels among this many threads."""
+    load = CBackend.load
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CBackend, "load", lambda self, program, threads: load(self, program, count))
+        patch.setattr(launch, "_ELEMENTS_PER_THREAD", 16)
+        yield

@@ -70,7 +70,7 @@ def test_running_statistics_are_written_without_float32_in_the_graph():
     "function, arrays, product",
     [
         (mp.attention, HEADS, "attend"),
-        (lambda *qkv: mp.attention(*qkv, dropout=0.5), HEADS, "dot"),
+        (lambda *qkv: mp.attention(*qkv, dropout=0.5), HEADS, "attend"),
         (lambda x, w: mp.conv2d(x, w, groups=2), [IMAGES, FILTERS], "dot"),
         (lambda x, y: mp.einsum("ij,kj->ki", x, y), [X, X], "dot"),
     ],
@@ -81,6 +81,6 @@ def test_a_back_end_is_given_products_of_half_precision(function, arrays, produc
     assert {x.dtype for x in first.inputs} == {mp.bfloat16}
 
 
-def test_the_c_back_end_converts_each_operand_of_attention_once():
+def test_the_c_back_end_gives_attention_its_half_operands_as_they_are():
     names = [node.op.name for node in compiled(mp.attention, *halves(HEADS)).graph.nodes]
-    assert names == ["cast", "cast", "cast", "attend", "transpose", "cast"]
+    assert names == ["attend", "cast"]
