@@ -13,7 +13,7 @@ PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- Written by make_operators.py from here on. -->\n"
 OPERAND = re.compile(r"(\w+)\[([a-z](?:, [a-z])*)\]")
 DTYPES = {"index": mp.int64, "labels": mp.int64, "bits": mp.int32, "mask": mp.bool_}
-SIZES = {"p": 3, "q": 3}
+SIZES = {"p": 3, "q": 3, "r": 3}
 
 # Names of operators, and the arguments that each of them is called with.
 SECTIONS = {
@@ -73,7 +73,14 @@ SECTIONS = {
         ("mse_loss l1_loss binary_cross_entropy_with_logits", "x[b, d], y[b, d]"),
     ],
     "Images": [
+        ("conv1d", "x[n, c, w], weight[o, c, q]"),
         ("conv2d", "x[n, c, h, w], weight[o, c, p, q]"),
+        ("conv3d", "x[n, c, d, h, w], weight[o, c, r, p, q]"),
+        ("conv_transpose1d", "x[n, c, w], weight[c, o, q]"),
+        ("conv_transpose2d", "x[n, c, h, w], weight[c, o, p, q]"),
+        ("conv_transpose3d", "x[n, c, d, h, w], weight[c, o, r, p, q]"),
+        ("max_pool1d avg_pool1d", "x[n, c, w], 2"),
+        ("max_pool3d avg_pool3d", "x[n, c, d, h, w], 2"),
         ("max_pool2d avg_pool2d", "x[n, c, h, w], 2"),
         ("max_pool2d avg_pool2d", "x[n, c, h, w], 3, stride=1"),
     ],

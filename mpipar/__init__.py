@@ -39,7 +39,7 @@ from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu
 from mpipar._ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
 from mpipar._ops.autocast import autocast
-from mpipar._ops.convolution import conv2d
+from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from mpipar._ops.einsum import dot, einsum, outer, tensordot
 from mpipar._ops.indexing import bincount, one_hot, take, take_along_axis
 from mpipar._ops.logic import (
@@ -103,7 +103,7 @@ from mpipar._ops.pointwise import (
     where,
 )
 from mpipar._ops.pointwise import absolute as abs
-from mpipar._ops.pooling import avg_pool2d, max_pool2d
+from mpipar._ops.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from mpipar._ops.products import matmul
 from mpipar._ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, std, sum, var
 from mpipar._ops.shapes import (
@@ -145,23 +145,24 @@ from mpipar.nn._parallelize import parallelize, shard_parameters
 __all__ = [
     "ArgumentError", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
     "GradientError", "IndexingError", "MismatchError", "Operator", "Partial", "Placement", "Plan", "ProcessMesh",
-    "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Tensor", "TraceError", "abs", "absolute", "add",
-    "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign", "astype", "attention",
-    "autocast", "avg_pool2d", "barrier", "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bincount",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to", "ceil", "clip", "concatenate", "conv2d", "cos",
-    "cross_entropy", "cumsum", "debug", "divide", "dot", "dropout", "dry_run", "einsum", "equal", "erf", "exp",
-    "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide",
-    "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater", "greater_equal", "init",
-    "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite", "isinf", "isnan", "jit", "l1_loss",
-    "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg", "load", "local_map", "log", "log10",
-    "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "make_mesh",
-    "matmul", "max", "max_pool2d", "maximum", "mean", "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss",
-    "multiply", "negative", "nll_loss", "nn", "no_grad", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer",
-    "pad", "parallelize", "power", "print", "prod", "profile", "random", "rank", "ravel", "recompute",
-    "record_collectives", "relu", "remainder", "repeat", "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt",
-    "save", "shard_parameters", "shard_tensor", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sort",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tensor", "tensordot", "testing", "tile", "top_k", "transpose", "tril", "triu", "uint16", "uint32",
-    "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp", "where", "world_size", "zeros", "zeros_like",
-    "cond", "custom_vjp", "scan", "while_loop", "__version__",
+    "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Tensor", "TraceError", "__version__", "abs",
+    "absolute", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign",
+    "astype", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
+    "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",
+    "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "divide", "dot", "dropout", "dry_run",
+    "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
+    "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
+    "greater_equal", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite", "isinf", "isnan",
+    "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg", "load", "local_map",
+    "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
+    "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss", "multiply", "negative", "nll_loss", "nn",
+    "no_grad", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "parallelize", "power", "print",
+    "prod", "profile", "random", "rank", "ravel", "recompute", "record_collectives", "relu", "remainder", "repeat",
+    "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt", "save", "scan", "shard_parameters", "shard_tensor",
+    "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "testing",
+    "tile", "top_k", "transpose", "tril", "triu", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "var",
+    "visualize", "vjp", "where", "while_loop", "world_size", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -1,42 +1,153 @@
-"""Pooling on [batch, channels, height, width], as reductions of sliding windows."""
+"""Pooling on [batch, channels, ...], in one to three dims."""
 
-from mpipar._base import dtypes
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
 from mpipar._base.errors import ArgumentError
 from mpipar._ops.operator import operator
-from mpipar._ops.sliding import Margins, Padding, Pair, as_margins, as_slides, padded_windows
+from mpipar._ops.sliding import Margins, Padding, Pair, as_margins, as_slides, places_of
 from mpipar._ops.widening import widening
-from mpipar._primitives.windows import Slides
-from mpipar._tensor.creation import ones
-from mpipar._tensor.operands import Operand, as_tensor
-from mpipar._tensor.tensor import Tensor
+from mpipar._primitives.pooling import window_max, window_sum
+from mpipar._primitives.windows import Slide
+from mpipar._tensor.operands import Operand, as_integer, as_tensor
+from mpipar._tensor.tensor import Tensor, read, wrap
 
 
-def _pooling(x: Tensor, size: Pair, stride: Pair | None, padding: Padding, dilation: Pair) -> tuple[Slides, Margins]:
-    slides = as_slides(size, size if stride is None else stride, dilation)
+def _windows(
+    dims: int, x: Tensor, size: Pair, stride: Pair | None, padding: Padding, dilation: Pair, ceil_mode: bool
+) -> tuple[dict[str, Any], Margins]:
+    """The parameters of a pooling primitive, and the padding that was asked for."""
+    slides = as_slides(size, size if stride is None else stride, dilation, dims)
     margins = as_margins(x, slides, padding)
     if any(max(margin) >= slide.span for margin, slide in zip(margins, slides)):
         raise ArgumentError(f"with padding {padding}, a window of {size} would hold only padding; use less")
-    return slides, margins
+    # With ceil_mode a last window may hang over the padding, but must begin inside the image.
+    reached = [
+        (before, min(after + slide.stride - 1, slide.span - 1) if ceil_mode else after)
+        for (before, after), slide in zip(margins, slides)
+    ]
+    shape = (*x.shape[:2], *places_of(x, slides, [*reached]))
+    return {"slides": slides, "before": tuple(margin[0] for margin in margins), "shape": shape}, margins
+
+
+def _max_pool(dims: int, x: Operand, *arguments: Any) -> Tensor:
+    x = as_tensor(x)
+    return wrap(window_max(read(x), **_windows(dims, x, *arguments)[0]))
+
+
+@widening()
+def _avg_pool(
+    x: Tensor,
+    dims: int,
+    size: Pair,
+    stride: Pair | None,
+    padding: Padding,
+    counts_padding: bool,
+    ceil_mode: bool,
+    divisor: int | None,
+) -> Tensor:
+    def counted(length: int, places: int, slide: Slide, margin: tuple[int, ...]) -> np.ndarray:
+        starts = np.arange(places) * slide.stride - margin[0]
+        low, high = (-margin[0], length + margin[1]) if counts_padding else (0, length)
+        return np.minimum(starts + slide.size, high) - np.maximum(starts, low)
+
+    params, margins = _windows(dims, x, size, stride, padding, 1, ceil_mode)
+    total = wrap(window_sum(read(x), **params))
+    if divisor is not None:
+        return total / as_integer(divisor, "divisor_override", least=1)
+    counts = reduce(np.multiply.outer, map(counted, x.shape[2:], total.shape[2:], params["slides"], margins))
+    whole = math.prod(slide.size for slide in params["slides"])
+    return total / (whole if (counts == whole).all() else counts.astype(x.dtype))
+
+
+@operator
+def max_pool1d(
+    x: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`max_pool2d` for [batch, channels, length]."""
+    return _max_pool(1, x, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 @operator
 def max_pool2d(
-    x: Operand, kernel_size: Pair, stride: Pair | None = None, padding: Padding = 0, dilation: Pair = 1
+    x: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
-    """The largest element of each window. `stride` is by default `kernel_size`. Ties share the gradient."""
-    x = as_tensor(x)
-    lowest = dtypes.extreme(x.dtype, highest=False)
-    return padded_windows(x, *_pooling(x, kernel_size, stride, padding, dilation), lowest).max((2, 3))
+    """The largest element of each window. `stride` is by default `kernel_size`. Ties share the gradient.
+
+    With `ceil_mode`, a last window that hangs over the end is kept.
+    """
+    return _max_pool(2, x, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 @operator
-@widening()
-def avg_pool2d(
-    x: Operand, kernel_size: Pair, stride: Pair | None = None, padding: Padding = 0, count_include_pad: bool = True
+def max_pool3d(
+    x: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
-    """The mean of each window. `stride` is by default `kernel_size`. Padding counts as zeros, or not at all."""
-    slides, margins = _pooling(x, kernel_size, stride, padding, 1)
-    if count_include_pad:
-        return padded_windows(x, slides, margins).mean((2, 3))
-    counts = padded_windows(ones((1, 1, *x.shape[2:]), x.dtype), slides, margins).sum((2, 3))
-    return padded_windows(x, slides, margins).sum((2, 3)) / counts
+    """`max_pool2d` for [batch, channels, depth, height, width]."""
+    return _max_pool(3, x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@operator
+def avg_pool1d(
+    x: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    *,
+    ceil_mode: bool = False,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`avg_pool2d` for [batch, channels, length]."""
+    return _avg_pool(x, 1, kernel_size, stride, padding, count_include_pad, ceil_mode, divisor_override)
+
+
+@operator
+def avg_pool2d(
+    x: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    *,
+    ceil_mode: bool = False,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window. `stride` is by default `kernel_size`. Padding counts as zeros, or not at all.
+
+    With `ceil_mode`, a last window that hangs over the end is kept. `divisor_override` replaces the count of elements.
+    """
+    return _avg_pool(x, 2, kernel_size, stride, padding, count_include_pad, ceil_mode, divisor_override)
+
+
+@operator
+def avg_pool3d(
+    x: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    count_include_pad: bool = True,
+    *,
+    ceil_mode: bool = False,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`avg_pool2d` for [batch, channels, depth, height, width]."""
+    return _avg_pool(x, 3, kernel_size, stride, padding, count_include_pad, ceil_mode, divisor_override)

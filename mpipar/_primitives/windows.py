@@ -1,15 +1,15 @@
-"""Sliding windows over the last dims, as a strided view, and their transpose."""
+"""How the windows of convolutions and pooling move over images [batch, channels, *lengths].
+
+Along a dim, tap `k` of the window at place `i` meets element `i * stride + k * dilation - before`, if that exists.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from mpipar._base import dtypes
-from mpipar._ir.primitive import Block, Primitive
-from mpipar._sharding.layout import Shape, TensorType, edges
-from mpipar._sharding.rule import Factors, Rule, all_but
+from mpipar._ir.primitive import Op
+from mpipar._sharding.layout import Shape, edges
 
 
 class Slide(NamedTuple):
@@ -32,74 +32,19 @@ class Slide(NamedTuple):
 Slides = tuple[Slide, ...]
 
 
-def _within(length: int, slide: Slide) -> Callable[[Shape], bool]:
-    """A cut survives if each block of windows lies within the same rank's block of the dim."""
+def needs_no_halo(length: int, places: int, slide: Slide, before: int) -> Callable[[Shape], bool]:
+    """A cut survives if the windows of each rank meet only its own elements, and padding."""
 
     def fits(counts: Shape) -> bool:
-        whole, part = edges(length, counts), edges(slide.places(length), counts)
-        inside = (whole[:-1] <= part[:-1] * slide.stride) & ((part[1:] - 1) * slide.stride + slide.span <= whole[1:])
-        return bool((inside | (part[:-1] == part[1:])).all())
+        held, own = edges(length, counts), edges(places, counts)
+        start = np.clip(own[:-1] * slide.stride - before, 0, length)
+        stop = np.clip((own[1:] - 1) * slide.stride - before + slide.span, 0, length)
+        return bool((((held[:-1] <= start) & (stop <= held[1:])) | (own[:-1] == own[1:]) | (start == stop)).all())
 
     return fits
 
 
-def _rule(x: TensorType, plain: Shape, slides: Slides, transposed: bool) -> Rule:
-    lead = len(plain) - len(slides)
-    slid = list(zip(plain[lead:], slides))
-    shape = (*plain[:lead], *(slide.size for slide in slides), *(slide.places(length) for length, slide in slid))
-    dims = all_but(len(plain))
-    factors: Factors = (*dims[:lead], *(None,) * len(slides), *dims[lead:])
-    fits = {dim: _within(length, slide) for dim, (length, slide) in zip(dims[lead:], slid)}
-    if transposed:
-        return Rule(plain, x.dtype, (factors,), dims, ((0,),), fits=fits)
-    return Rule(shape, x.dtype, (dims,), factors, ((0,),), fits=fits)
-
-
-def placed(plain_start: Shape, windows_start: Shape, strides: Shape, slides: Slides) -> tuple[int, Shape]:
-    """The offset and strides of a block of windows within a block of the plain tensor that has these strides."""
-    lead = len(strides) - len(slides)
-    slid = list(zip(slides, strides[lead:]))
-    firsts = zip(windows_start[lead + len(slides) :], plain_start[lead:], slid)
-    offset = sum((first * slide.stride - origin) * step for first, origin, (slide, step) in firsts)
-    return offset, (*strides[:lead], *(s.dilation * step for s, step in slid), *(s.stride * step for s, step in slid))
-
-
-def _seen_through(plain: np.ndarray, plain_start: Shape, start: Shape, shape: Shape, slides: Slides) -> np.ndarray:
-    """A block of windows, as a view of a contiguous block of the plain tensor."""
-    offset, strides = placed(plain_start, start, plain.strides, slides)
-    return as_strided(plain.reshape(-1)[offset // plain.itemsize :], shape, strides)
-
-
-def _windows(block: Block, x: np.ndarray, slides: Slides) -> np.ndarray:
-    if 0 in block.shape:
-        return np.zeros(block.shape, x.dtype)
-    bits = np.ascontiguousarray(x).view(f"u{x.itemsize}")  # as_strided does not know bfloat16
-    return _seen_through(bits, block.operand_starts[0], block.start, block.shape, slides).view(x.dtype)
-
-
-def _overlap_add(block: Block, x: np.ndarray, slides: Slides, shape: Shape) -> np.ndarray:
-    total = np.zeros(block.shape, dtypes.computing(x.dtype))
-    if x.size:
-        target = _seen_through(total, block.start, block.operand_starts[0], x.shape, slides)
-        for element in np.ndindex(*(slide.size for slide in slides)):  # one element of each window: these never overlap
-            at = (..., *element, *(slice(None),) * len(slides))
-            target[at] += x[at]
-    return total.astype(x.dtype, copy=False)
-
-
-# [..., H, W] becomes [..., window height, window width, windows down, windows across].
-windows = Primitive(
-    "windows",
-    lambda x, slides: _rule(x, x.shape, slides, transposed=False),
-    _windows,
-    lambda index, g, out, x, slides: overlap_add(g, slides=slides, shape=x.shape, hint=x.type.layout),
-    view=lambda block, shape, strides, slides: placed(block.operand_starts[0], block.start, strides, slides),
-)
-
-# Each element of `shape` is the sum of its places in all the windows.
-overlap_add = Primitive(
-    "overlap_add",
-    lambda x, slides, shape: _rule(x, shape, slides, transposed=True),
-    _overlap_add,
-    lambda index, g, out, x, slides, shape: windows(g, slides=slides),
-)
+def local_margins(op: Op, first_element: Shape, first_place: Shape) -> Shape:
+    """`before` for the blocks that begin at these indices. It is negative where the first window begins inside."""
+    firsts = zip(op.params["before"], first_element[2:], first_place[2:], op.params["slides"])
+    return tuple(margin + element - place * slide.stride for margin, element, place, slide in firsts)

@@ -1,7 +1,15 @@
 """Modules and layers."""
 
 from mpipar.nn._composite import Composite
-from mpipar.nn._images import AvgPool2d, BatchNorm2d, Conv2d, MaxPool2d
+from mpipar.nn._images import (
+    BatchNorm2d,
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from mpipar.nn._layers import (
     GELU,
     Dropout,
@@ -15,19 +23,29 @@ from mpipar.nn._layers import (
     Sequential,
 )
 from mpipar.nn._module import Module, Parameter
+from mpipar.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 
 __all__ = [
+    "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm2d",
     "Composite",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "Dropout",
     "Embedding",
     "Flatten",
     "GELU",
     "LayerNorm",
     "Linear",
+    "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "MicroBatchInterleaved",
     "Module",
     "Parameter",

@@ -1,26 +1,35 @@
-"""Layers for images of shape [batch, channels, height, width]. docs/operators.md compares them with PyTorch's."""
+"""Layers for signals, images and volumes: [batch, channels, ...]. docs/operators.md compares them with PyTorch's."""
 
 import math
 from typing import Any
 
 from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError, ShapeError
-from mpipar._ops.convolution import conv2d
+from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from mpipar._ops.norms import batch_norm
-from mpipar._ops.pooling import avg_pool2d, max_pool2d
-from mpipar._ops.sliding import Padding, Pair, as_pair
+from mpipar._ops.sliding import Padding, Pair, per_dim
 from mpipar._tensor.operands import Operand, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor
 from mpipar.nn import _initial
 from mpipar.nn._module import Module, Parameter
 
 
-class Conv2d(Module):
-    """`mp.conv2d`, with `weight` of shape [out_channels, in_channels / groups, kernel height, kernel width].
+class _Filtering(Module):
+    """The parameters of a convolution in `_dims` dims."""
 
-    It and `bias` start uniform within 1 / sqrt(the size of one filter).
-    """
+    _dims: int
+    groups: int
 
+    def _make_parameters(self, rows: int, columns: int, kernel_size: Pair, biases: int | None, dtype: Any) -> None:
+        if rows % as_integer(self.groups, "groups", least=1) or columns % self.groups:
+            raise ArgumentError(f"groups={self.groups} must divide both {columns} and {rows} channels")
+        filter_shape = (columns // self.groups, *per_dim(kernel_size, self._dims, "kernel_size"))
+        bound = 1 / math.sqrt(max(math.prod(filter_shape), 1))
+        self.weight = Parameter(_initial.uniform((rows, *filter_shape), bound, dtype))
+        self.bias = None if biases is None else Parameter(_initial.uniform(biases, bound, dtype))
+
+
+class _Conv(_Filtering):
     def __init__(
         self,
         in_channels: int,
@@ -34,17 +43,81 @@ class Conv2d(Module):
         *,
         dtype: Any = float32,
     ) -> None:
-        if in_channels % as_integer(groups, "groups", least=1) or out_channels % groups:
-            raise ArgumentError(f"groups={groups} must divide both {in_channels} and {out_channels} channels")
-        filter_shape = (in_channels // groups, *as_pair(kernel_size, "kernel_size"))
-        bound = 1 / math.sqrt(max(math.prod(filter_shape), 1))
-        self.weight = Parameter(_initial.uniform((out_channels, *filter_shape), bound, dtype))
-        self.bias = Parameter(_initial.uniform(out_channels, bound, dtype)) if bias else None
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self._make_parameters(out_channels, in_channels, kernel_size, out_channels if bias else None, dtype)
 
     def forward(self, x: Operand) -> Tensor:
         """Convolve `x`."""
-        return conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        convolve = (conv1d, conv2d, conv3d)[self._dims - 1]
+        return convolve(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class _ConvTranspose(_Filtering):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Padding = 0,
+        output_padding: Pair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Pair = 1,
+        *,
+        dtype: Any = float32,
+    ) -> None:
+        self.stride, self.padding, self.output_padding = stride, padding, output_padding
+        self.groups, self.dilation = groups, dilation
+        self._make_parameters(in_channels, out_channels, kernel_size, out_channels if bias else None, dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        """Apply the transposed convolution to `x`."""
+        convolve = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[self._dims - 1]
+        options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return convolve(x, self.weight, self.bias, *options)
+
+
+class Conv1d(_Conv):
+    """`mp.conv1d`, with parameters like those of `Conv2d`."""
+
+    _dims = 1
+
+
+class Conv2d(_Conv):
+    """`mp.conv2d`, with `weight` of shape [out_channels, in_channels / groups, kernel height, kernel width].
+
+    It and `bias` start uniform within 1 / sqrt(the size of one filter).
+    """
+
+    _dims = 2
+
+
+class Conv3d(_Conv):
+    """`mp.conv3d`, with parameters like those of `Conv2d`."""
+
+    _dims = 3
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """`mp.conv_transpose1d`, with parameters like those of `ConvTranspose2d`."""
+
+    _dims = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """`mp.conv_transpose2d`, with `weight` of shape [in_channels, out_channels / groups, kernel height, kernel width].
+
+    It and `bias` start uniform within 1 / sqrt(the size of `weight[0]`).
+    """
+
+    _dims = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """`mp.conv_transpose3d`, with parameters like those of `ConvTranspose2d`."""
+
+    _dims = 3
 
 
 class BatchNorm2d(Module):
@@ -77,28 +150,3 @@ class BatchNorm2d(Module):
             training=self.training,
             momentum=self.momentum,
         )
-
-
-class MaxPool2d(Module):
-    """`mp.max_pool2d`."""
-
-    def __init__(self, kernel_size: Pair, stride: Pair | None = None, padding: Padding = 0, dilation: Pair = 1) -> None:
-        self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
-
-    def forward(self, x: Operand) -> Tensor:
-        """The largest element of each window."""
-        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation)
-
-
-class AvgPool2d(Module):
-    """`mp.avg_pool2d`."""
-
-    def __init__(
-        self, kernel_size: Pair, stride: Pair | None = None, padding: Padding = 0, count_include_pad: bool = True
-    ) -> None:
-        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.count_include_pad = count_include_pad
-
-    def forward(self, x: Operand) -> Tensor:
-        """The mean of each window."""
-        return avg_pool2d(x, self.kernel_size, self.stride, self.padding, self.count_include_pad)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from convolutions import correlated, spread_out
 from numpy.lib.stride_tricks import sliding_window_view
 from oracles import distinct
 
@@ -299,6 +300,12 @@ case("conv2d", IMAGES, distinct(4, 1, 2, 2), numpys=convolution(**OPTIONS), **OP
 case("conv2d", IMAGES, distinct(1, 2, 3, 2), numpys=convolution((2, 2), ((0, 1), (0, 1))), stride=2, padding="same")
 case("conv2d", IMAGES[:1, :1], distinct(1, 1, 1, 1), numpys=convolution())
 case("conv2d", IMAGES[:0], distinct(2, 2, 2, 2), numpys=convolution())
+case("conv1d", distinct(2, 4, 7), distinct(4, 1, 3), numpys=correlated, stride=2, padding=1, groups=4)
+case("conv3d", distinct(1, 2, 3, 2, 4), distinct(3, 2, 2, 1, 2), numpys=correlated, dilation=(1, 1, 2))
+case("conv_transpose1d", distinct(1, 3, 6), distinct(3, 2, 2), ROW[:2], numpys=spread_out, stride=2)
+OPTIONS = {"stride": (2, 3), "padding": (1, 0), "output_padding": (1, 2), "dilation": (2, 1), "groups": 2}
+case("conv_transpose2d", distinct(2, 4, 3, 2), distinct(4, 1, 3, 2), numpys=spread_out, **OPTIONS)
+case("conv_transpose3d", distinct(1, 2, 2, 1, 3), distinct(2, 2, 2, 2, 2), numpys=spread_out, padding=(1, 0, 0))
 case("max_pool2d", TALL, numpys=lambda x, **_: patches(x, (2, 2), (2, 2), NONE).max((4, 5)), kernel_size=2)
 case(
     "max_pool2d",

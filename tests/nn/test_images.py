@@ -82,15 +82,6 @@ def test_a_small_net_trains_alike_on_a_cut_batch():
     assert losses[0] > losses[1] > losses[2]
 
 
-def test_a_convolution_and_its_gradients_are_three_products_and_one_copy_of_the_windows():
-    def gradients(x, w):
-        return mp.grad(lambda x, w: mp.relu(mp.conv2d(x, w, padding=1)).sum(), (0, 1))(x, w)
-
-    with mp.dry_run(1):
-        lines = str(mp.jit(gradients).plan(mp.zeros((8, 64, 16, 16)), mp.zeros((64, 64, 3, 3)))).splitlines()
-    assert [sum(f" {word} " in line for line in lines) for word in ("dot", "copy")] == [3, 1]
-
-
 def test_bad_layers_and_inputs_are_named():
     with pytest.raises(mp.ArgumentError, match="groups=2"):
         nn.Conv2d(3, 4, 1, groups=2)

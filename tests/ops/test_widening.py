@@ -24,7 +24,7 @@ CALLS = {name: (getattr(mp, name), X) for name in [*UNARY.split(), "logsumexp", 
     "mse_loss": (mp.mse_loss, X, ROW),
     "attention": (lambda *qkv: mp.attention(*qkv, causal=True), *HEADS),
     "attention with dropout": (lambda *qkv: mp.attention(*qkv, mask=X[:, :5] > 0, dropout=0.2), *HEADS),
-    "conv2d": (lambda *operands: mp.conv2d(*operands, padding=1, groups=2), IMAGES, FILTERS, ROW),
+    "convolution": (lambda *operands: mp.conv2d(*operands, padding=1, groups=2), IMAGES, FILTERS, ROW),
     "avg_pool2d": (lambda x: mp.avg_pool2d(x, 3, 1, 1, False), IMAGES),
     "einsum": (lambda x: mp.einsum("ij,kj,kl->i", x, x, x), X),
     "bincount": (lambda w: mp.bincount(LABELS, w, 6), ROW[:5]),
@@ -71,7 +71,7 @@ def test_running_statistics_are_written_without_float32_in_the_graph():
     [
         (mp.attention, HEADS, "attend"),
         (lambda *qkv: mp.attention(*qkv, dropout=0.5), HEADS, "attend"),
-        (lambda x, w: mp.conv2d(x, w, groups=2), [IMAGES, FILTERS], "dot"),
+        (lambda x, w: mp.conv2d(x, w, groups=2), [IMAGES, FILTERS], "convolve"),
         (lambda x, y: mp.einsum("ij,kj->ki", x, y), [X, X], "dot"),
     ],
 )

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from convolutions import correlated, spread_out
 from oracles import check_operator, distinct, square_mesh
 from registry import ALL_PRIMITIVES
 
@@ -12,7 +13,7 @@ import mpipar as mp
 from mpipar._ir import verify
 from mpipar._ir.primitive import Op
 from mpipar._partition.layouts import indices
-from mpipar._primitives import contraction, indexing, movement, ordering, windows
+from mpipar._primitives import contraction, convolution, indexing, movement, ordering, pooling, windows
 from mpipar._primitives import elementwise as e
 from mpipar._tensor.tensor import read, wrap
 
@@ -24,6 +25,9 @@ INTS = np.arange(15).reshape(3, 5) * 7 % 11
 INDEX = np.array([[4, 0], [2, 2], [1, 3]])
 RANGES = range(1, 3), range(4, -1, -2)
 SLIDES = (windows.Slide(size=2, stride=2, dilation=2),)
+POOLING = {"slides": SLIDES, "before": (1,)}
+FILTERING = {**POOLING, "groups": 1, "dtype": mp.float64}
+SIGNALS, FILTERS, FEATURES = distinct(2, 3, 5), distinct(2, 3, 2, seed=1), distinct(2, 2, 3, seed=2)
 HEADS = [distinct(2, 3, 3, 2, seed=seed) for seed in range(3)]
 
 
@@ -39,11 +43,16 @@ def embedded(x):
     return result
 
 
+def pooled(x, combine, fill):
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=fill)
+    return combine(padded[..., 0:5:2], padded[..., 2:7:2])
+
+
 def overlapped(x):
-    result = np.zeros((3, 7))
-    result[:, 0:5:2] += x[:, 0]
-    result[:, 2:7:2] += x[:, 1]
-    return result
+    result = np.zeros((2, 2, 7))
+    result[..., 0:5:2] += x
+    result[..., 2:7:2] += x
+    return result[..., 1:-1]
 
 
 def attended(q, k, v):
@@ -102,8 +111,30 @@ CASES = [
     (ordering.cumsum, {"axis": 0, "reverse": True}, lambda x: x[::-1].cumsum(0)[::-1], X),
     (ordering.argsort, {"axis": 1, "descending": False}, np.argsort, X),
     (ordering.argsort, {"axis": 0, "descending": True}, lambda x: np.argsort(-x, 0, "stable"), INTS % 2),
-    (windows.windows, {"slides": SLIDES}, lambda x: np.stack([x[:, 0:5:2], x[:, 2:7:2]], 1), distinct(3, 7)),
-    (windows.overlap_add, {"slides": SLIDES, "shape": (3, 7)}, overlapped, distinct(3, 2, 3)),
+    (
+        convolution.convolve,
+        {**FILTERING, "shape": FEATURES.shape},
+        lambda x, w: correlated(x, w, stride=2, padding=1, dilation=2),
+        SIGNALS,
+        FILTERS,
+    ),
+    (
+        convolution.convolve_transposed,
+        {**FILTERING, "shape": SIGNALS.shape},
+        lambda w, y: spread_out(y, w, stride=2, padding=1, dilation=2),
+        FILTERS,
+        FEATURES,
+    ),
+    (
+        convolution.filter_gradient,
+        {**FILTERING, "shape": FILTERS.shape},
+        lambda x, y: correlated(x.swapaxes(0, 1), y.swapaxes(0, 1), stride=2, padding=1, dilation=2).swapaxes(0, 1),
+        SIGNALS,
+        FEATURES,
+    ),
+    (pooling.window_max, {**POOLING, "shape": (2, 3, 3)}, lambda x: pooled(x, np.maximum, -np.inf), SIGNALS),
+    (pooling.window_sum, {**POOLING, "shape": (2, 3, 3)}, lambda x: pooled(x, np.add, 0), SIGNALS),
+    (pooling.window_spread, {**POOLING, "shape": (2, 2, 5)}, overlapped, FEATURES),
 ]
 
 

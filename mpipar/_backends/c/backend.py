@@ -6,12 +6,15 @@ import numpy as np
 
 from mpipar._backends.c.attention import ATTENTION
 from mpipar._backends.c.cache import warn_if_distrusted
+from mpipar._backends.c.convolution import Convolution
+from mpipar._backends.c.filter_gradient import FILTER_GRADIENT
 from mpipar._backends.c.frame import CFrame
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
 from mpipar._backends.c.library import Library, function_source
 from mpipar._backends.c.lookup import LOOKUP
 from mpipar._backends.c.loops import copy_launch, loop_launch
 from mpipar._backends.c.matmul import Product
+from mpipar._backends.c.pooling import POOLING
 from mpipar._backends.c.spread import SPREAD
 from mpipar._backends.interface import Kernels
 from mpipar._backends.numpy.backend import NumpyBackend
@@ -21,14 +24,24 @@ from mpipar._compiler.target import Emit
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Kind, Op
 from mpipar._primitives.contraction import dot
+from mpipar._primitives.convolution import MAKERS
 from mpipar._primitives.elementwise import cast
 from mpipar._sharding.layout import TensorType
 
 
 class CBackend(NumpyBackend):
-    """Generates loops, and has hand-written kernels for products and attention."""
+    """Generates loops, and has hand-written kernels for products, convolutions and attention."""
 
-    patterns: Sequence[KernelPattern] = (Product(), ATTENTION, LOOKUP, SPREAD)
+    patterns: Sequence[KernelPattern] = (
+        Product(),
+        ATTENTION,
+        Convolution(depthwise=False),
+        Convolution(depthwise=True),
+        FILTER_GRADIENT,
+        POOLING,
+        LOOKUP,
+        SPREAD,
+    )
     fallback = NumpyBackend()
 
     def can_fuse(self, op: Op) -> bool:
@@ -41,9 +54,9 @@ class CBackend(NumpyBackend):
         if op.kind is not Kind.CONTRACTION:
             return None
         params = tuple(op.params.items())
-        if op.primitive is dot and (factors := [*map(_unwidened, inputs)]) != list(inputs):
+        if op.primitive in (dot, *MAKERS) and (factors := [*map(_unwidened, inputs)]) != list(inputs):
             types = (_as(x.dtype, old) for x, old in zip(factors, op.operands))
-            return emit(Op(dot, params, tuple(types), op.type), factors)
+            return emit(Op(op.primitive, params, tuple(types), op.type), factors)
         if all(type.dtype != dtypes.float16 for type in op.operands):
             return None
 

@@ -8,6 +8,8 @@ from mpipar._backends.c.processor import second_level_cache_bytes
 from mpipar._backends.c.tiles import WIDEST_PANEL, Mode, round_up
 from mpipar._compiler.program import aligned
 
+DEEPEST = 1 << 16
+"""The kernels add the sums of blocks in float32, which drifts in a longer contraction than this."""
 _DEEPEST_WORDS = 512
 """A tile's six rows of the left operand then stay in the first-level cache."""
 _CHUNK_ROWS = 1536
@@ -40,7 +42,7 @@ class Blocking(NamedTuple):
 
 def block_depth(inner: int, mode: Mode) -> int:
     """The terms that are summed at a time. It depends on nothing else, so neither do the bits of a result."""
-    return _evenly(inner, _DEEPEST_WORDS * mode.per_word, 16 * mode.per_word)
+    return evenly(inner, _DEEPEST_WORDS * mode.per_word, 16 * mode.per_word)
 
 
 def blocking(matrices: Matrices, mode: Mode, left_is_half: bool, result_is_half: bool) -> Blocking:
@@ -50,9 +52,9 @@ def blocking(matrices: Matrices, mode: Mode, left_is_half: bool, result_is_half:
     row_bytes = mode.words(depth) * mode.word_bytes
     widest = max(1, second_level_cache_bytes() // 2 // row_bytes // WIDEST_PANEL) * WIDEST_PANEL
     keeps_sums = result_is_half and inner > depth
-    chunk = _evenly(rows, _CHUNK_ROWS, 48) if packing or keeps_sums else rows
-    group = _evenly(columns, _GROUP_COLUMNS, WIDEST_PANEL) if keeps_sums else columns
-    span = _evenly(group, widest, WIDEST_PANEL)
+    chunk = evenly(rows, _CHUNK_ROWS, 48) if packing or keeps_sums else rows
+    group = evenly(columns, _GROUP_COLUMNS, WIDEST_PANEL) if keeps_sums else columns
+    span = evenly(group, widest, WIDEST_PANEL)
     a_offset = aligned(mode.packed_bytes(depth, span))
     sums_offset = a_offset + (aligned(chunk * (row_bytes + 16) + 64) if packing else 0)
     return Blocking(
@@ -69,7 +71,7 @@ def _left(matrices: Matrices, mode: Mode, is_half: bool) -> Left:
     return Left.AS_IS if is_words else Left.ROWS
 
 
-def _evenly(size: int, most: int, multiple: int) -> int:
+def evenly(size: int, most: int, multiple: int) -> int:
     """The size of the fewest equal pieces that are no larger than `most`, rounded up to a multiple."""
     pieces = -(-size // most)
     return round_up(-(-size // pieces), multiple)

@@ -4,23 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 
 from mpipar._backends.c import blas
-from mpipar._backends.c.blocking import blocking
+from mpipar._backends.c.blocking import DEEPEST, blocking
+from mpipar._backends.c.epilogue import with_epilogue
 from mpipar._backends.c.launch import KernelPattern, Launch, shares
 from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.matrices import Extent, Matrices, as_matrices, is_well_formed
 from mpipar._backends.c.tiles import Mode, tile_mode
 from mpipar._base import dtypes
 from mpipar._compiler.program import Call, View
-from mpipar._compiler.simplify import base
 from mpipar._ir.graph import Node, Value
 from mpipar._primitives.contraction import dot, roles
-from mpipar._primitives.elementwise import add, cast
 from mpipar._sharding.layout import Shape
 
 _SMALL = 1 << 21
 """With fewer multiply-adds than this, a call into BLAS costs too much beside the work."""
-_DEEPEST = 1 << 16
-"""The kernels add the sums of blocks in float32, which drifts in a longer contraction than this."""
 
 
 class Product(KernelPattern):
@@ -30,22 +27,8 @@ class Product(KernelPattern):
     writes_any_order = True
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
-        """The inputs are then the two factors, and the addend if there is one."""
-
-        def product_behind(value: Value) -> Node | None:
-            made = value.node
-            is_product = made and made.op.primitive is dot and uses[value] == 1
-            return made if made and is_product and made.origin.scope == node.origin.scope else None
-
-        op = node.op
-        if op.primitive is cast and (op.operands[0].dtype, op.type.dtype) == (dtypes.float32, dtypes.bfloat16):
-            return [made, node] if (made := product_behind(node.inputs[0])) else None
-        if op.primitive is add and op.type.dtype not in dtypes.HALVES:
-            for product, addend in node.inputs, node.inputs[::-1]:
-                made = product_behind(product)
-                if made and product.type is op.type and not addend.is_constant and _is_ready(addend, made):
-                    return [made, node]
-        return [node] if op.primitive is dot else None
+        """The product, and what follows it."""
+        return with_epilogue(node, uses, lambda op: op.primitive is dot, lambda addend, op: True)
 
     def memory_orders(self, nodes: Sequence[Node], inputs: Sequence[View], outputs: Sequence[View]) -> dict[int, Shape]:
         """Factors whose strides would make needlessly small matrices are packed."""
@@ -61,12 +44,6 @@ class Product(KernelPattern):
         return _gemm(call, threads)
 
 
-def _is_ready(addend: Value, product: Node) -> bool:
-    """Whether the product need not wait for the addend, which would undo an overlap with communication."""
-    source = base(addend).node
-    return source is None or (source.serial < product.serial and not source.op.communicates)
-
-
 def _gemm(call: Call, threads: int) -> Launch | None:
     """None for what is left to NumPy's matmul: integers, empty or very long sums, and unusual strides."""
     (result,) = call.outputs
@@ -80,7 +57,7 @@ def _gemm(call: Call, threads: int) -> Launch | None:
         if not _has_contiguous_columns(matrices):
             return None
     batch, rows, columns, inner = matrices
-    if inner.size > _DEEPEST and mode is not Mode.FLOAT64:
+    if inner.size > DEEPEST and mode is not Mode.FLOAT64:
         return None
     work, views = rows.size * columns.size * inner.size, [left, right, result, call.inputs[-1]]
     is_half = [view.dtype == dtypes.bfloat16 for view in views[:3]]

@@ -255,6 +255,7 @@ typedef struct {
     const i64 *rows;       /* if given, the offset of each row, in place of `row` */
     const i64 *starts;     /* if not given, there is one segment, at 0 */
     i64 segments;
+    const i64 *places; /* with `starts`, the row of the right operand at which each segment begins */
 } left;
 
 /* Where a product goes. Columns are contiguous. */
@@ -264,7 +265,7 @@ typedef struct {
     int is_half;
     const real *addend; /* may be null. If it is `data`, the product is added to what is there */
     i64 addend_row;     /* 0 for a bias */
-    const i64 *rows;    /* if given, the offset of each row of `data`, in place of `row` */
+    const i64 *rows;    /* if given, the offset of each row of `data`, and of an addend that is no bias */
 } result;
 
 /* One row of tiles. */
@@ -296,7 +297,7 @@ INLINE words repeated(const word *a) {
 }
 
 /* Columns `j` and on of a strip, from a panel whose rows lie `b_step` apart. */
-INLINE void tile(const int rows, const int vectors, const strip *x, const word *b, i64 b_step, i64 j) {
+INLINE void tile(const int rows, const int vectors, const strip *x, const word *panel, i64 b_step, i64 j) {
     const left *walk = x->walk;
     const i64 step = walk->step, segments = walk->starts ? walk->segments : 1;
     const word *a[TILE_ROWS];
@@ -309,6 +310,7 @@ INLINE void tile(const int rows, const int vectors, const strip *x, const word *
     }
     for (i64 s = 0; s < segments; s++) {
         i64 at = walk->starts ? walk->starts[s] : 0;
+        const word *b = walk->starts ? panel + walk->places[s] * b_step : panel;
         for (i64 k = walk->length; k > 0; k--, at += step, b += b_step) {
             __asm__("" : "+r"(at)); /* one index for all rows, and not a pointer each to advance */
             words row[WIDE];
@@ -367,7 +369,8 @@ static __attribute__((noinline)) void multiply_panels(const left *a, const word 
         for (i64 r = 0; r < height; r++, i++) {
             x.a[r] = a->data + (a->rows ? a->rows[i] : i * a->row);
             x.c[r] = advanced(c->data, c->rows ? c->rows[i] : i * c->row, c->is_half);
-            x.d[r] = c->addend == c->data ? x.c[r] : c->addend ? c->addend + i * c->addend_row : 0;
+            const i64 added = c->rows && c->addend_row ? c->rows[i] : i * c->addend_row;
+            x.d[r] = c->addend == c->data ? x.c[r] : c->addend ? c->addend + added : 0;
         }
         for (i64 j = 0; j < columns; j += PANEL) {
             const i64 count = smaller(PANEL, columns - j), width = tile_width(count);
