@@ -109,8 +109,8 @@ def _pieces(
             scores, hidden, kept = q[queries] @ k[keys].swapaxes(-1, -2), None, None
             scores *= scale
             if masked:
-                taken = (at if size > 1 else slice(None) for at, size in zip((heads, rows), operands[3].shape[-3:]))
-                mask = operands[3][(..., *taken, slice(count))]
+                down, across = (at if n > 1 else slice(None) for at, n in zip((heads, rows), operands[3].shape[-3:]))
+                mask = operands[3][..., down, across, :count]
                 hidden = ~mask if mask.dtype == bool else mask == -np.inf
                 if mask.dtype != bool:
                     scores += mask

@@ -110,12 +110,16 @@ def _unfolded(images: np.ndarray, places: Shape, geometry: Geometry) -> Iterator
 
 def _cropped(images: np.ndarray, origins: Shape, lengths: Shape) -> np.ndarray:
     """A box of each image, with zeros where it reaches outside."""
-    inside = images[(..., *(slice(max(at, 0), max(at + n, 0)) for at, n in zip(origins, lengths)))]
+    inside = _part(images, [slice(max(at, 0), max(at + n, 0)) for at, n in zip(origins, lengths)])
     if inside.shape[2:] == lengths:
         return inside
     box = np.zeros((*images.shape[:2], *lengths), images.dtype)
-    box[(..., *(slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(origins, inside.shape[2:])))] = inside
+    _part(box, [slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(origins, inside.shape[2:])])[...] = inside
     return box
+
+
+def _part(images: np.ndarray, slices: list[slice]) -> np.ndarray:
+    return images[(slice(None), slice(None), *slices)]
 
 
 def _fill_features(images: np.ndarray, filters: np.ndarray, features: np.ndarray, geometry: Geometry) -> None:
@@ -131,8 +135,10 @@ def _fill_images(images: np.ndarray, filters: np.ndarray, features: np.ndarray, 
     for lines in itertools.product(*map(lines_of_phases, images.shape[2:], geometry.slides, geometry.before)):
         pixels, taps, slides, before = zip(*lines)
         if all(taps):
-            taken, filled = ((..., *(slice(r.start, None, r.step) for r in ranges)) for ranges in (taps, pixels))
-            _fill_features(features, swapped[taken], images[filled], Geometry(slides, before, geometry.groups))
+            taken, filled = ([slice(r.start, None, r.step) for r in ranges] for ranges in (taps, pixels))
+            _fill_features(
+                features, _part(swapped, taken), _part(images, filled), Geometry(slides, before, geometry.groups)
+            )
 
 
 def _fill_filters(images: np.ndarray, filters: np.ndarray, features: np.ndarray, geometry: Geometry) -> None:
@@ -165,8 +171,8 @@ def _flops(made: int, op: Op) -> int:
 
 
 def _declared(name: str, made: int) -> Primitive:
-    rule, evaluate, gradient, flops = (partial(function, made) for function in (_rule, _evaluate, _gradient, _flops))
-    return Primitive(name, rule, evaluate, gradient, Kind.CONTRACTION, flops=flops)
+    rule, evaluate, gradient = partial(_rule, made), partial(_evaluate, made), partial(_gradient, made)
+    return Primitive(name, rule, evaluate, gradient, Kind.CONTRACTION, flops=partial(_flops, made))
 
 
 convolve = _declared("convolve", FEATURES)

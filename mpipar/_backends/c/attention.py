@@ -49,7 +49,7 @@ def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     mask_kind = 0 if absent["mask"] else 1 if given["mask"].dtype == dtypes.bool_ else 2
     p = params["dropout"]
     numbers = [is_gradient, mask_kind, params["causal"], bool(p), dropout_threshold(p)]
-    numbers += np.float64([params["scale"], dropout_boost(p)]).view(np.int64).tolist()
+    numbers += np.array([params["scale"], dropout_boost(p)]).view(np.int64).tolist()
     numbers += [heads, key_heads, queries, keys, width, value_width]
     numbers += [group, starts[-3] - key_starts[-3] * group, starts[-2], sum(map(math.prod, zip(starts, draw_steps)))]
     numbers += [_PATCH_KEYS, blocks, share_bytes, head_bytes, block_bytes, patch_bytes, len(batch), *batch]
