@@ -18,6 +18,7 @@ from mpipar._ir.structural import unchanged
 from mpipar._partition.calls import move
 from mpipar._partition.recompute import Recall
 from mpipar._partition.requests import macro
+from mpipar._partition.sparse import scattered_after_gathering
 from mpipar._partition.tape import tape
 from mpipar._partition.zero import split_over
 from mpipar._primitives.contraction import sum_to
@@ -52,7 +53,8 @@ def cotangents(
         for x in reached:
             if x not in parts:
                 layout = split_over(x.type, axes.get(x))
-                parts[x] = [move(g, layout, "gradient", is_gradient=True) for g in found[x].values()]
+                ready = [scattered_after_gathering(g, layout) for g in found[x].values()]
+                parts[x] = [move(g, layout, "gradient", is_gradient=True) for g in ready]
     with setting(stage=None):
         totals = {x: reduce(_add, parts[x]) for x in reached}
         totals = {x: _widened(g) if axes.get(x) == UNREDUCED else _converted(g, x.dtype) for x, g in totals.items()}
