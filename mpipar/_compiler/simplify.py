@@ -14,6 +14,9 @@ from mpipar._ir.primitive import Kind, Op
 from mpipar._ir.structural import store
 from mpipar._sharding.layout import TensorType
 
+_PLAIN_KINDS = Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION, Kind.PERMUTATION, Kind.RESHAPE
+_DEEPEST_LINEAR_CHAIN = 6
+
 
 def simplify(graph: Graph, target: Target) -> Graph:
     """An equal graph whose outputs are distinct, and each computed into memory of its own."""
@@ -55,6 +58,7 @@ class _Builder:
         self._target = target
         self._copies: dict[Value, Value] = {}
         self._seen: dict[tuple[Any, ...], Sequence[Value]] = {}
+        self._reduced: dict[Value, Value] = {}
 
     def add(self, node: Node) -> None:
         inputs = tuple([self.copy_of(x) for x in node.inputs])
@@ -93,6 +97,8 @@ class _Builder:
             assert block is not None
             data = self._target.to_host(self._target.evaluate(block, [x.data for x in inputs])[0])
             return (self._known(op.type.laid_out(inputs[0].type.layout), data, inputs[0]),)
+        if _is_all_reduce(op) and (settled := self._settled_for_free(like, inputs[0])):
+            return (settled,)
         if rewritten := self._target.rewrite(op, inputs, partial(self._call, like)):
             return rewritten
         # A parameter that is gathered for use is gathered for each micro-batch, so that it need not be kept.
@@ -103,4 +109,41 @@ class _Builder:
             node = self.new_node(op, tuple(inputs), like)
             node.purpose = Purpose.PARAMETER if is_regathered else node.purpose
             self._seen[key] = node.results
+            if _is_all_reduce(op):
+                self._reduced[inputs[0]] = node.results[0]
         return self._seen[key]
+
+    def _settled_for_free(self, like: Node, value: Value) -> Value | None:
+        """A pending sum that is linear in others which have been reduced already, computed again from those."""
+
+        def is_known(x: Value, depth: int) -> bool:
+            if x in self._reduced or not x.type.layout.pending:
+                return True
+            return depth > 0 and _inherits_pending(x) and all(is_known(y, depth - 1) for y in x.inputs)
+
+        def settled(x: Value) -> Value:
+            if x in self._reduced or not x.type.layout.pending:
+                return self._reduced.get(x, x)
+            operands, result = ([t.laid_out(t.layout.settled) for t in types] for types in (x.op.operands, x.op.types))
+            op = Op(x.op.primitive, tuple(x.op.params.items()), tuple(operands), *result)
+            self._reduced[x] = self._call(like, op, [*map(settled, x.inputs)])[0]
+            return self._reduced[x]
+
+        is_new = value.type.layout.pending and value not in self._reduced
+        return settled(value) if is_new and is_known(value, _DEEPEST_LINEAR_CHAIN) else None
+
+
+def _is_all_reduce(op: Op) -> bool:
+    return op.communicates and op.type.layout is op.operands[0].layout.settled
+
+
+def _inherits_pending(value: Value) -> bool:
+    """Whether its call starts no sum, and is given its operands as they are."""
+    op = value.op
+    if op is None or op.kind not in _PLAIN_KINDS or len(op.types) > 1:
+        return False
+    if any(
+        x.type is not type for x, type in zip(value.inputs, op.operands) if x.type.layout.pending or type.layout.pending
+    ):
+        return False
+    return {axis for type in op.operands for axis in type.layout.pending} == set(op.type.layout.pending)
