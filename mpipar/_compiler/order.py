@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mpipar._compiler.fuse import has_rows
 from mpipar._compiler.program import View, new_view
 from mpipar._compiler.steps import Step
+from mpipar._compiler.target import ResultOrder
 from mpipar._ir.graph import Graph, Node, Value
 from mpipar._ir.primitive import Kind
 from mpipar._sharding.layout import Shape, largest_block
@@ -109,13 +110,13 @@ class Orders:
             return [*self._of_loop(step, step.domain.local_shape(rank), inputs, rank)]
         if step.pattern is None:
             return [None] * len(step.outputs)
-        fixed = step.pattern.result_orders(step.nodes)
+        if step.pattern.result_order is ResultOrder.FIXED:
+            return [*map(step.pattern.result_orders(step.nodes).get, range(len(step.outputs)))]
         addends = [view for at, view in enumerate(inputs) if at in step.pattern.overwritable]
-        is_free = step.pattern.writes_any_order
-        return [
-            fixed.get(at) or (self._of_kernel(x, x.type.local_shape(rank), addends) if is_free else None)
-            for at, x in enumerate(step.outputs)
-        ]
+        if step.pattern.result_order is ResultOrder.MATRICES:
+            return [self._of_matrices(x, x.type.local_shape(rank), addends) for x in step.outputs]
+        wishes, followed = map(self._wishes.get, step.outputs), order_of(max(addends or inputs, key=lambda x: x.size))
+        return [wish.order if wish and not addends and _joints(wish) else followed for wish in wishes]
 
     def _of_loop(self, step: Step, shape: Shape, inputs: Sequence[View], rank: int) -> Iterable[Shape]:
         wishes = [self._wishes.get(x) for x in step.outputs]
@@ -129,7 +130,7 @@ class Orders:
         for x, wish in zip(step.outputs, wishes):
             yield order if wish is None or wish.allows(order, x.type.local_shape(rank)) else wish.order
 
-    def _of_kernel(self, value: Value, shape: Shape, addends: Sequence[View]) -> Shape | None:
+    def _of_matrices(self, value: Value, shape: Shape, addends: Sequence[View]) -> Shape | None:
         """A kernel writes matrices, by rows or by columns, and along the same dim as it reads an addend."""
         dims, wish = range(len(shape)), self._wishes.get(value)
         followed = next((order_of(view) for view in addends if view.shape == shape), None)

@@ -1,5 +1,6 @@
 """What the compiler asks of a back end. All answers must be the same on every rank."""
 
+import enum
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,22 @@ Emit = Callable[[Op, Sequence[Value]], Sequence[Value]]
 """Adds a call to the graph that is being built, and gives its results."""
 
 
+class ResultOrder(enum.Enum):
+    """In which orders a kernel can write the dims of its results."""
+
+    FIXED = enum.auto()
+    """Row-major, unless `result_orders` names another."""
+    MATRICES = enum.auto()
+    """Any whose innermost dim is one of the last two."""
+    ANY = enum.auto()
+
+
 class Pattern:
     """A kind of region of the graph for which a back end has a kernel."""
 
     overwritable: Container[int] = ()
     """The positions of the inputs over which the result may be written, if both have the same view."""
-    writes_any_order = False
-    """Whether the dims of a result may lie in memory in any order."""
+    result_order = ResultOrder.FIXED
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
         """The region that ends in `node`, in program order, if there is one. Only `node` may be used outside it."""

@@ -10,15 +10,15 @@ from mpipar._base import dtypes
 from mpipar._base.errors import DTypeError, IndexingError, ShapeError, TraceError
 from mpipar._base.location import user_line
 from mpipar._ir.context import now
-from mpipar._ops.assembly import positions
+from mpipar._ir.graph import Value
 from mpipar._ops.indexing import checked, picked_along
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import where
 from mpipar._ops.shapes import flatten, moveaxis, ravel, reshaped
 from mpipar._ops.widening import widening
-from mpipar._partition.decompositions import slice_or_look_up
+from mpipar._partition.decompositions import replaced, slice_or_look_up
 from mpipar._primitives import movement
-from mpipar._primitives.indexing import gather, scatter
+from mpipar._primitives.indexing import put, scatter
 from mpipar._sharding.layout import Shape
 from mpipar._tensor.host import as_array
 from mpipar._tensor.operands import Operand, as_shape, as_tensor, as_value, is_scalar
@@ -80,7 +80,7 @@ def _range(entry: int | slice, size: int) -> range:
 
 
 class _Selection:
-    """What a key selects from a tensor, as a linear map (`of`) and its transpose (`spread`)."""
+    """What a key selects from a tensor, as a linear map (`of`) and its transpose (`spread`), or to write to."""
 
     def __init__(self, x: Tensor, key: Any) -> None:
         self._value = read(x)
@@ -141,11 +141,7 @@ class _Selection:
 
     def of(self, x: Tensor) -> Tensor:
         """The selected elements."""
-        x = reshaped(wrap(slice_or_look_up(read(x), tuple(self._ranges))), tuple(self._sizes))
-        if self._index is None:
-            return x
-        table = flatten(moveaxis(x, list(self._arrays), self._places), self._places[0], self._places[-1])
-        return picked_along(table, self._index, self._axis)
+        return self._sliced(x) if self._index is None else picked_along(self._table(x), self._index, self._axis)
 
     def spread(self, values: Tensor) -> Tensor:
         """A tensor of zeros, to whose selected elements `values` are added."""
@@ -161,21 +157,35 @@ class _Selection:
                 kind="sum",
                 hint=hint if list(self._arrays) == [self._axis] and tuple(self._sizes) == self._value.shape else None,
             )
-            values = moveaxis(reshaped(wrap(table), lead + self._looked_up + trail), self._places, list(self._arrays))
+            values = self._from_table(table)
         values = reshaped(values, tuple(map(len, self._ranges)))
-        if self._ranges == list(map(range, self._value.shape)):
+        if self._slices_nothing():
             return values
         return wrap(movement.embed(read(values), ranges=tuple(self._ranges), shape=self._value.shape, hint=hint))
 
-    def is_last(self) -> Tensor:
-        """For each selected element, whether the key does not select it again later."""
-        if self._index is None:
-            return as_tensor(True)
-        index = ravel(self._index)
-        turn = positions(index, 0)
-        latest = scatter(read(turn), read(index), axis=0, shape=(math.prod(self._looked_up),), kind="max")
-        is_last = wrap(gather(latest, read(index), axis=0)) == turn
-        return reshaped(is_last, self._index.shape + (1,) * len(self._after))
+    def written(self, x: Tensor, values: Tensor) -> Tensor:
+        """`x`, whose selected elements are `values`."""
+        values = wrap(movement.broadcast(read(values), shape=self.shape))
+        if self._index is not None:
+            rows = reshaped(values, (*self._before, self._index.size, *self._after))
+            values = self._from_table(put(read(rows), read(ravel(self._index)), read(self._table(x)), axis=self._axis))
+        part = read(reshaped(values, tuple(map(len, self._ranges))))
+        is_all = self._index is not None and self._slices_nothing()
+        return wrap(part if is_all else replaced(read(x), tuple(self._ranges), part))
+
+    def _slices_nothing(self) -> bool:
+        return self._ranges == list(map(range, self._value.shape))
+
+    def _sliced(self, x: Tensor) -> Tensor:
+        return reshaped(wrap(slice_or_look_up(read(x), tuple(self._ranges))), tuple(self._sizes))
+
+    def _table(self, x: Tensor) -> Tensor:
+        """The slice of `x`, with the dims of all the arrays merged into one at `_axis`."""
+        return flatten(moveaxis(self._sliced(x), list(self._arrays), self._places), self._places[0], self._places[-1])
+
+    def _from_table(self, table: Value) -> Tensor:
+        parted = reshaped(wrap(table), self._before + self._looked_up + self._after)
+        return moveaxis(parted, self._places, list(self._arrays))
 
 
 @operator
@@ -199,7 +209,8 @@ class At:
         x = as_tensor(self._x)
         if (mask := self._plain_mask(value)) is not None:
             return where(mask, wrap(as_value(value, x.dtype)), x)
-        return _set_at(x, wrap(as_value(value, x.dtype)), self._key)
+        selection = _Selection(x, self._key)
+        return selection.written(x, _fitted(wrap(as_value(value, x.dtype)).astype(x.dtype), selection.shape))
 
     def add(self, value: Operand) -> Tensor:
         """With `value` added to the selected places, as many times as the key names each."""
@@ -216,24 +227,16 @@ class At:
 
 
 @widening(floating=False)
-def _set_at(x: Tensor, value: Tensor, key: Any) -> Tensor:
-    selection = _Selection(x, key)
-    values, is_last = _fitted(value, x.dtype, selection.shape), selection.is_last()
-    placed = selection.spread(where(is_last, values, values.dtype.type(0)))
-    return where(selection.spread(is_last.astype(dtypes.int8)), placed.astype(x.dtype), x)
-
-
-@widening(floating=False)
 def _add_at(x: Tensor, value: Operand, key: Any, mask: Tensor | None) -> Tensor:
     if mask is not None:
         return where(mask, x + wrap(as_value(value, x.dtype)), x)
     selection = _Selection(x, key)
-    return x + selection.spread(_fitted(value, x.dtype, selection.shape))
+    addend = wrap(as_value(value, x.dtype)).astype(dtypes.int32 if x.dtype == dtypes.bool_ else x.dtype)
+    return x + selection.spread(_fitted(addend, selection.shape))
 
 
-def _fitted(value: Operand, dtype: np.dtype, shape: Shape) -> Tensor:
-    """`value` as a tensor of `dtype` that broadcasts to `shape`, but with bools as integers, which can be summed."""
-    given = wrap(as_value(value, dtype)).astype(dtypes.int32 if dtype == dtypes.bool_ else dtype)
+def _fitted(given: Tensor, shape: Shape) -> Tensor:
+    """`given` without the leading dims of size 1 that would keep it from broadcasting to `shape`."""
     surplus = max(given.ndim - len(shape), 0)
     if any(size not in (1, wanted) for size, wanted in zip(given.shape[::-1], shape[::-1] + (1,) * surplus)):
         raise ShapeError(f"cannot write values of shape {given.shape} to a selection of shape {shape}")

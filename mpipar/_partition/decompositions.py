@@ -12,7 +12,7 @@ from mpipar._partition.requests import macro
 from mpipar._partition.tape import with_gradient
 from mpipar._primitives.elementwise import add, multiply
 from mpipar._primitives.indexing import gather
-from mpipar._primitives.movement import Ranges, along, embed, reshape, slice_
+from mpipar._primitives.movement import Ranges, aligned_blocks, along, embed, replace, reshape, slice_
 from mpipar._primitives.ordering import argsort
 from mpipar._sharding.layout import Axes
 from mpipar._sharding.ragged import rows_where_they_lie
@@ -38,6 +38,15 @@ def slice_or_look_up(value: Value, ranges: Ranges) -> Value:
         index = reshape(constant(ranges[dim][0], dtypes.int64), shape=(1,) * len(shape))
         value = gather(value, index, axis=dim)
     return value
+
+
+@macro
+def replaced(base: Value, ranges: Ranges, x: Value) -> Value:
+    """`base` with `x` at `ranges`. Where the blocks of the two do not line up, `x` is gathered and `base` stays."""
+    layout, fits = base.type.layout, aligned_blocks(base.shape, ranges)
+    counts = [tuple(layout.grid.shape[axis] for axis in axes) for axes in layout.dims]
+    whole = tuple(dim for dim, cuts in enumerate(counts) if dim in fits and not fits[dim](cuts))
+    return replace(x, base, ranges=ranges, whole=whole)
 
 
 @macro

@@ -6,9 +6,10 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import IndexingError
-from mpipar._ir.primitive import Block, Primitive
-from mpipar._primitives.elementwise import pointwise_rule
-from mpipar._primitives.movement import broadcast
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Block, Op, Primitive
+from mpipar._primitives.elementwise import equal, pointwise_rule, where
+from mpipar._primitives.movement import broadcast, iota, reshape, zeros_like
 from mpipar._primitives.summation import LONGEST_RUN
 from mpipar._sharding.layout import Shape, TensorType
 from mpipar._sharding.rule import Factors, Rule, all_but, broadcast_factors
@@ -64,14 +65,14 @@ def _scatter_rule(updates: TensorType, index: TensorType, axis: int, shape: Shap
     return Rule(shape, updates.dtype, operands, _table_factors(shape, updates.shape, axis), linear, kind)
 
 
-def sums_in_float64(block: Block, updates: Shape) -> bool:
+def sums_in_float64(op: Op, table: Shape, updates: Shape) -> bool:
     """Whether so many of a scatter's updates could land on one element that a float32 sum of them would drift."""
-    lines = math.prod(size for dim, size in enumerate(block.shape) if dim != block.op.params["axis"])
-    return dtypes.computing(block.op.type.dtype) == dtypes.float32 and math.prod(updates) > LONGEST_RUN * lines
+    lines = math.prod(size for dim, size in enumerate(table) if dim != op.params["axis"])
+    return dtypes.computing(op.type.dtype) == dtypes.float32 and math.prod(updates) > LONGEST_RUN * lines
 
 
 def _scatter(block: Block, updates: np.ndarray, index: np.ndarray, axis: int, shape: Shape, kind: str) -> np.ndarray:
-    wide = dtypes.float64 if sums_in_float64(block, updates.shape) else dtypes.computing(updates.dtype)
+    wide = dtypes.float64 if sums_in_float64(block.op, block.shape, updates.shape) else dtypes.computing(updates.dtype)
     table = np.zeros(block.shape, wide)
     if kind == "max":
         table[...] = dtypes.extreme(wide, highest=False)
@@ -101,3 +102,29 @@ scatter = Primitive(
     _scatter,
     lambda _, g, out, updates, index, axis, shape, kind: broadcast(gather(g, index, axis=axis), shape=updates.shape),
 )
+
+
+def _put_rule(updates: TensorType, index: TensorType, table: TensorType, axis: int) -> Rule:
+    factors = all_but(table.ndim)
+    return Rule(table.shape, table.dtype, (all_but(table.ndim, axis), (None,), factors), factors, ((0, 2),))
+
+
+def _put(block: Block, updates: np.ndarray, index: np.ndarray, table: np.ndarray, axis: int) -> np.ndarray:
+    rows, from_end = np.unique(index[::-1] - block.start[axis], return_index=True)
+    is_held, result = (rows >= 0) & (rows < table.shape[axis]), table.copy()
+    result.swapaxes(0, axis)[rows[is_held]] = updates.swapaxes(0, axis)[::-1][from_end[is_held]]
+    return result
+
+
+def _put_gradient(position: int, g: Value, out: Value, updates: Value, index: Value, table: Value, axis: int) -> Value:
+    if position:
+        return put(zeros_like(updates, g.dtype), index, g, axis=axis)
+    line = tuple(size if dim == axis else 1 for dim, size in enumerate(updates.shape))
+    turn = iota(shape=index.shape, axis=0, dtype=dtypes.int64, hint=index.type.layout)
+    latest = scatter(turn, index, axis=0, shape=(table.shape[axis],), kind="max")
+    is_last = reshape(equal(gather(latest, index, axis=0), turn), shape=line)
+    return where(is_last, gather(g, reshape(index, shape=line), axis=axis), 0)
+
+
+# The table, whose entries along `axis` at a vector of indices are the updates. Where an index repeats, the last wins.
+put = Primitive("put", _put_rule, _put, _put_gradient)

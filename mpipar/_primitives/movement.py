@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpipar._ir.graph import Value
+from mpipar._ir.graph import Value, constant
 from mpipar._ir.primitive import Block, Kind, Op, Primitive
 from mpipar._ir.structural import if_same_type
 from mpipar._sharding.layout import Shape, TensorType, edges
@@ -110,7 +110,7 @@ reshape = Primitive(
 )
 
 
-def _aligned(shape: Shape, ranges: Ranges) -> Fits:
+def aligned_blocks(shape: Shape, ranges: Ranges) -> Fits:
     """A cut survives a slice if each block of the slice lies within the same rank's block of the whole."""
 
     def within(size: int, taken: range) -> Callable[[Shape], bool]:
@@ -147,7 +147,7 @@ def _embed(block: Block, x: np.ndarray, ranges: Ranges, shape: Shape) -> np.ndar
 
 
 def _window_rule(x: TensorType, shape: Shape, whole: Shape, ranges: Ranges) -> Rule:
-    return Rule(shape, x.dtype, (all_but(x.ndim),), all_but(x.ndim), _LINEAR, fits=_aligned(whole, ranges))
+    return Rule(shape, x.dtype, (all_but(x.ndim),), all_but(x.ndim), _LINEAR, fits=aligned_blocks(whole, ranges))
 
 
 # x[ranges], and its transpose: x at `ranges` of an array of zeros.
@@ -165,6 +165,51 @@ embed = Primitive(
     _embed,
     lambda index, g, out, x, ranges, shape: slice_(g, ranges=ranges),
 )
+
+
+def overlap(block: Block, shape: Shape) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """Where a block of `shape`, the first operand of an `embed` or a `replace`, meets the block of the result.
+
+    Gives an index into each of the two.
+    """
+    ranges, firsts, sizes = block.op.params["ranges"], [], []
+    for taken, start, size, low, length in zip(ranges, block.operand_starts[0], shape, block.start, block.shape):
+        held = taken[start : start + size]
+        near, far = (low, low + length) if held.step > 0 else (low + length - 1, low - 1)
+        first, stop = (min(len(range(held.start, bound, held.step)), size) for bound in (near, far))
+        firsts.append(first)
+        sizes.append(stop - first)
+    starts = tuple(start + first for start, first in zip(block.operand_starts[0], firsts))
+    return tuple(slice(at, at + n, 1) for at, n in zip(firsts, sizes)), _local(
+        ranges, starts, tuple(sizes), block.start
+    )
+
+
+def _replace_rule(x: TensorType, base: TensorType, ranges: Ranges, whole: Shape) -> Rule:
+    factors, fits = all_but(base.ndim), aligned_blocks(base.shape, ranges)
+    fits = {dim: test for dim, test in fits.items() if dim not in whole}
+    return Rule(base.shape, base.dtype, (all_but(x.ndim, *whole), factors), factors, ((0, 1),), fits=fits)
+
+
+def _replace(block: Block, x: np.ndarray, base: np.ndarray, **_: Any) -> np.ndarray:
+    (source, target), result = overlap(block, x.shape), base.copy()
+    result[target] = x[source]
+    return result
+
+
+def zeros_like(x: Value, dtype: np.dtype) -> Value:
+    """With the same shape and cuts."""
+    return broadcast(constant(0, dtype), shape=x.shape, hint=x.type.layout.settled)
+
+
+def _replace_gradient(index: int, g: Value, out: Value, x: Value, base: Value, ranges: Ranges, whole: Shape) -> Value:
+    if index == 0:
+        return slice_(g, ranges=ranges)
+    return replace(zeros_like(x, g.dtype), g, ranges=ranges, whole=whole)
+
+
+# `base` with x at `ranges`. Along the dims in `whole` each rank has all of x, and takes what falls into its block.
+replace = Primitive("replace", _replace_rule, _replace, _replace_gradient)
 
 
 def along(shape: Shape, axis: int, taken: range) -> Ranges:

@@ -36,7 +36,7 @@ def written(x, key, value, adds):
 @pytest.mark.mpi
 @pytest.mark.parametrize("key", KEYS, ids=range(len(KEYS)))
 def test_reads_and_writes_with_their_gradients(key):
-    options = {"layouts": {1: 1, 2: 2, 8: 2}.get(mp.world_size(), 4), "compiled": 0}
+    options = {"layouts": {1: 1, 2: 2, 8: 2}.get(mp.world_size(), 4), "compiled": 1}
     check_operator(lambda x: x[key], lambda x: x[key], X, **options)
     values = distinct(*X[key].shape, seed=1)
     check_operator(lambda x, v: x.at[key].set(v), lambda x, v: written(x, key, v, False), X, values, **options)

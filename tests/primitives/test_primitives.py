@@ -43,6 +43,17 @@ def embedded(x):
     return result
 
 
+def replaced(x, base):
+    return np.where(embedded(np.ones(x.shape)), embedded(x), base)
+
+
+def put_into(updates, index, table):
+    table = table.copy()
+    for column, at in zip(updates.T, index):
+        table[:, at] = column
+    return table
+
+
 def pooled(x, combine, fill):
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1)], constant_values=fill)
     return combine(padded[..., 0:5:2], padded[..., 2:7:2])
@@ -91,6 +102,8 @@ CASES = [
     (movement.slice_, {"ranges": (range(1, 8, 2), range(0))}, lambda x: x[1::2, :0], distinct(8, 2)),
     (movement.slice_, {"ranges": (range(1, 8, 2), range(2))}, lambda x: x[1::2], distinct(8, 2)),
     (movement.embed, {"ranges": RANGES, "shape": (3, 5)}, embedded, distinct(2, 3)),
+    (movement.replace, {"ranges": RANGES, "whole": ()}, replaced, distinct(2, 3), X),
+    (movement.replace, {"ranges": RANGES, "whole": (0, 1)}, replaced, distinct(2, 3), X),
     (movement.concatenate, {"axis": 1}, lambda x, y: np.concatenate([x, y], 1), X, Y[:, :2]),
     (contraction.reduce, {"axes": (0,), "kind": "sum"}, lambda x: x.sum(0, keepdims=True), X),
     (contraction.reduce, {"axes": (1,), "kind": "max"}, lambda x: x.max(1, keepdims=True), X),
@@ -107,6 +120,7 @@ CASES = [
     (indexing.gather, {"axis": 1}, lambda x, i: np.take_along_axis(x, i, 1), X, INDEX),
     (indexing.gather, {"axis": 0}, lambda x, i: x[i[:, 0]], X, np.array([[2], [0], [2], [1]])),
     (indexing.scatter, {"axis": 1, "shape": (3, 5), "kind": "sum"}, scattered, distinct(3, 2), INDEX),
+    (indexing.put, {"axis": 1}, put_into, distinct(3, 4), np.array([4, 1, 4, 0]), X),
     (ordering.cumsum, {"axis": 1, "reverse": False}, lambda x: x.cumsum(1), X),
     (ordering.cumsum, {"axis": 0, "reverse": True}, lambda x: x[::-1].cumsum(0)[::-1], X),
     (ordering.argsort, {"axis": 1, "descending": False}, np.argsort, X),

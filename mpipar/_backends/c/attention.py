@@ -9,6 +9,7 @@ from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.tiles import WIDEST_PANEL, round_up, tile_mode
 from mpipar._base import dtypes
 from mpipar._compiler.program import ALIGNMENT, Call
+from mpipar._compiler.target import ResultOrder
 from mpipar._primitives.attention import attend, attend_gradients, dropout_boost, dropout_threshold
 from mpipar._sharding.layout import row_major
 
@@ -61,5 +62,4 @@ def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     return Launch(kernel, views, numbers, parts, is_gradient and parts > 1, parts * share_bytes)
 
 
-ATTENTION = SingleCall((attend, attend_gradients), _lower)
-ATTENTION.writes_any_order = True
+ATTENTION = SingleCall((attend, attend_gradients), _lower, ResultOrder.MATRICES)

@@ -11,11 +11,11 @@ from mpipar._backends.c.filter_gradient import FILTER_GRADIENT
 from mpipar._backends.c.frame import CFrame
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
 from mpipar._backends.c.library import Library, function_source
-from mpipar._backends.c.lookup import LOOKUP
-from mpipar._backends.c.loops import copy_launch, loop_launch
+from mpipar._backends.c.lookup import Lookup
+from mpipar._backends.c.loops import copy_launch, loop_launch, zero_launch
 from mpipar._backends.c.matmul import Product
 from mpipar._backends.c.pooling import POOLING
-from mpipar._backends.c.spread import SPREAD
+from mpipar._backends.c.slices import CONCATENATION, SliceUpdate
 from mpipar._backends.interface import Kernels
 from mpipar._backends.numpy.backend import NumpyBackend
 from mpipar._base import dtypes
@@ -39,8 +39,9 @@ class CBackend(NumpyBackend):
         Convolution(depthwise=True),
         FILTER_GRADIENT,
         POOLING,
-        LOOKUP,
-        SPREAD,
+        Lookup(),
+        SliceUpdate(),
+        CONCATENATION,
     )
     fallback = NumpyBackend()
 
@@ -72,7 +73,7 @@ class CBackend(NumpyBackend):
         if program.rank == 0:
             warn_if_distrusted()
         launches = {call: launch for call in program.calls if (launch := _lower(call, program.rank, threads))}
-        library = Library(launch.body for launch in launches.values())
+        library = Library(kernel.body for launch in launches.values() for kernel in launch.in_order())
         return Kernels(lambda: CFrame(program, launches, library), launches, scratch_bytes(launches.values()))
 
     def source(self, call: Call, rank: int, name: str) -> str | None:
@@ -94,6 +95,8 @@ def _pattern_of(call: Call) -> KernelPattern | None:
 def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     if call.kind == "copy":
         return copy_launch(call.inputs[0], call.outputs[0], threads)
+    if call.kind == "zero":
+        return zero_launch(call.outputs[0], threads)
     if call.kind == "run" and call.step.domain is not None:
         return loop_launch(call, rank, threads)
     pattern = _pattern_of(call)

@@ -29,21 +29,22 @@ class CFrame(NumpyFrame):
         """One call of the driver, or else of NumPy."""
         if calls[0] not in self._launches:
             return super().action(calls)
-        return partial(driver().run, self._entries(calls), len(calls), self._table)
+        return partial(driver().run, *self._entries(calls), self._table)
 
     def loop(self, calls: Sequence[Call]) -> Loop:
         """The driver works out each turn's addresses itself."""
-        entries = self._entries(calls)
+        entries, count = self._entries(calls)
 
         def repeat(walks: Sequence[Walk], turns: range) -> None:
             moves = [number for walk in walks for number in (walk.even.address, walk.odd.address, walk.stride)]
-            numbers = _array([len(calls), len(walks), turns.start, turns.stop, *moves])
+            numbers = _array([count, len(walks), turns.start, turns.stop, *moves])
             driver().repeat(entries, numbers)
 
         return repeat
 
-    def _entries(self, calls: Sequence[Call]) -> Any:
-        return _array([number for call in calls for number in self._entry(self._launches[call])])
+    def _entries(self, calls: Sequence[Call]) -> tuple[Any, int]:
+        launches = [launch for call in calls for launch in self._launches[call].in_order()]
+        return _array([number for launch in launches for number in self._entry(launch)]), len(launches)
 
     def _entry(self, launch: Launch) -> list[int]:
         """A call as `run` in driver.c reads it."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mpipar._backends.c.library import Fixed
 from mpipar._compiler.program import Call, View
-from mpipar._compiler.target import Pattern
+from mpipar._compiler.target import Pattern, ResultOrder
 from mpipar._ir.graph import Node, Value
 from mpipar._ir.primitive import Primitive
 
@@ -22,6 +22,12 @@ class Launch(NamedTuple):
     parts: int = 1
     combines: bool = False
     scratch_bytes: int = 0
+    first: "Launch | None" = None
+    """A kernel without scratch memory that runs before this one."""
+
+    def in_order(self) -> list["Launch"]:
+        """All the kernels that it runs."""
+        return [self] if self.first is None else [self.first, self]
 
 
 def shares(elements: int, threads: int) -> int:
@@ -45,8 +51,13 @@ class KernelPattern(Pattern):
 class SingleCall(KernelPattern):
     """Matches each call of some primitives."""
 
-    def __init__(self, primitives: Container[Primitive], lower: Callable[..., Launch | None]) -> None:
-        self._primitives, self._lower = primitives, lower
+    def __init__(
+        self,
+        primitives: Container[Primitive],
+        lower: Callable[..., Launch | None],
+        result_order: ResultOrder = ResultOrder.FIXED,
+    ) -> None:
+        self._primitives, self._lower, self.result_order = primitives, lower, result_order
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
         """The node alone."""

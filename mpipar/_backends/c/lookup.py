@@ -1,56 +1,84 @@
-"""Writes the C for gather and scatter."""
+"""Writes the C for gather, scatter and put."""
+
+from collections.abc import Mapping, Sequence
 
 from mpipar._backends.c.ctext import stored_type
-from mpipar._backends.c.launch import Launch, SingleCall, shares
+from mpipar._backends.c.epilogue import with_addend
+from mpipar._backends.c.launch import KernelPattern, Launch, shares
+from mpipar._backends.c.loops import copy_launch, zero_launch
 from mpipar._backends.c.nest import Nest
 from mpipar._base import dtypes
-from mpipar._compiler.program import Call
-from mpipar._primitives.indexing import gather, scatter, sums_in_float64
+from mpipar._compiler.program import Call, View
+from mpipar._ir.graph import Node, Value
+from mpipar._ir.primitive import Op
+from mpipar._primitives.indexing import gather, put, scatter, sums_in_float64
 
 
-def _lower(call: Call, rank: int, threads: int) -> Launch | None:
-    """None for the rare cases that are left to NumPy."""
-    op = call.step.op
-    gathers = op.primitive is gather
-    if not gathers and (op.params["kind"] != "sum" or op.type.dtype in dtypes.HALVES):
-        return None
-    (data, index), (result,), block, axis = call.inputs, call.outputs, op.block(rank), op.params["axis"]
-    table, picked = (data, result) if gathers else (result, data)
-    if not picked.size or block is None:
-        return None
-    ndim = len(picked.shape)
+class Lookup(KernelPattern):
+    """Reads or writes the entries of a table. Where the table that is written to dies, only those are touched."""
+
+    overwritable = (2,)
+
+    def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
+        """One of the three, or `earlier + scatter` if the sums are short."""
+
+        def can_add(addend: Value, op: Op) -> bool:
+            is_short = op.primitive is scatter and not sums_in_float64(op, op.type.shape, op.operands[0].shape)
+            return is_short and addend.type is op.type and _has_kernel(op)
+
+        return with_addend(node, uses, lambda op: op.primitive in (gather, scatter, put), can_add)
+
+    def lower(self, call: Call, rank: int, threads: int) -> Launch | None:
+        """None for the rare cases that are left to NumPy."""
+        op, block = call.step.op, call.step.op.block(rank)
+        (data, index, *base), (result,), axis = call.inputs, call.outputs, op.params["axis"]
+        if block is None or not _has_kernel(op):
+            return None
+        if op.primitive is gather:
+            launch = _launch([data, index, result], axis, block.operand_starts[0][axis], _READ)
+            return launch._replace(parts=shares(result.size, threads))
+        first = copy_launch(base[0], result, threads) if base else zero_launch(result, threads)
+        if not data.size:
+            return first
+        if op.primitive is put:
+            after = len(data.shape) - axis - 1
+            index = index._replace(shape=index.shape + (1,) * after, strides=index.strides + (0,) * after)
+        views, start = [result, index, data], block.start[axis]
+        if op.primitive is put or not sums_in_float64(op, result.shape, data.shape):
+            return _launch(views, axis, start, _SET if op.primitive is put else _ADD)._replace(first=first)
+        launch, sums = _launch(views, axis, start, _ADD_IN_DOUBLE), min(result.size, data.size)
+        body = f"accumulator *sums = (accumulator *)p[0];\nu32 used = 0;\n{launch.body}\n{_STORE_SUMS}"
+        return launch._replace(body=body, scratch_bytes=16 * sums, first=first) if sums < 2**32 else None
+
+
+_READ = "{value} = (u64)row < rows ? {cell} : 0;"
+_SET = "if ((u64)row < rows) {cell} = {value};"
+_ADD = "if ((u64)row < rows) {cell} += {value};"
+_ADD_IN_DOUBLE = "if ((u64)row < rows) *accumulator_of(&{cell}, sums, &used) += {value};"
+_STORE_SUMS = "for (u32 i = 0; i < used; i++) *sums[i].element = sums[i].total;"
+
+
+def _has_kernel(op: Op) -> bool:
+    return op.primitive is not scatter or (op.params["kind"] == "sum" and op.type.dtype not in dtypes.HALVES)
+
+
+def _launch(views: list[View], axis: int, first_row: int, statement: str) -> Launch:
+    """Runs a statement on each `value` that is picked, in row-major order, and on its `cell` of the table."""
+    table, index, picked = views
+    ndim, element = len(picked.shape), stored_type(table.dtype)
     table_strides = tuple(0 if dim == axis else step for dim, step in enumerate(table.broadcast_strides(ndim)))
     nest = Nest(picked.shape, [table_strides, index.broadcast_strides(ndim), picked.broadcast_strides(ndim)], False)
-    element, first = stored_type(op.type.dtype), (block.operand_starts[0] if gathers else block.start)[axis]
-    cell = f"table[row * stride + {nest.at(0)}]"
-    sums = min(table.size, picked.size) if not gathers and sums_in_float64(block, picked.shape) else 0
-    if sums >= 2**32:
-        return None
-    value = f"picked[{nest.at(2)}]"
-    if gathers:
-        statement = f"{value} = (u64)row < rows ? {cell} : 0;"
-    elif sums:
-        statement = f"if ((u64)row < rows) *accumulator_of(&{cell}, sums, &used) += {value};"
-    else:
-        statement = f"if ((u64)row < rows) {cell} += {value};"
     lines = [
-        "accumulator *sums = (accumulator *)p[0];\nu32 used = 0;" if sums else "",
-        "" if gathers else f"__builtin_memset(p[1], 0, {nest.number(table.buffer.nbytes)});",
-        f"const i64 first = {nest.number(first)}, stride = {nest.number(table.strides[axis])};",
+        f"const i64 first = {nest.number(first_row)}, stride = {nest.number(table.strides[axis])};",
         f"const u64 rows = {nest.number(table.shape[axis])};",
-        *nest.open(shared=gathers),
+        *nest.open(),
         f"{element} *restrict table = ({element} *)p[1] + {nest.start(0)};",
         f"const i64 *index = (i64 *)p[2] + {nest.start(1)};",
         f"{element} *restrict picked = ({element} *)p[3] + {nest.start(2)};",
         "for (i64 j = 0; j < length; j++) {",
         f"const i64 row = index[{nest.at(1)}] - first;",
-        statement,
+        statement.format(value=f"picked[{nest.at(2)}]", cell=f"table[row * stride + {nest.at(0)}]"),
         "}",
         "}",
-        "for (u32 i = 0; i < used; i++) *sums[i].element = sums[i].total;" if sums else "",
     ]
-    parts = shares(picked.size, threads) if gathers else 1
-    return Launch("\n".join(lines), [table, index, picked], nest.numbers, parts, scratch_bytes=16 * sums)
-
-
-LOOKUP = SingleCall((gather, scatter), _lower)
+    return Launch("\n".join(lines), views, nest.numbers)

@@ -29,10 +29,11 @@ def loop_launch(call: Call, rank: int, threads: int) -> Launch:
 
 
 def copy_launch(source: View, target: View, threads: int) -> Launch:
-    """A copy between any strides."""
+    """A copy between any strides. It does nothing if the memory plan has put the target over the source."""
     nest = Nest(source.shape, [source.strides, target.strides], False, loop_order(source.shape, [target]))
     element = f"u{8 * source.dtype.itemsize}"
     lines = [
+        "if (p[1] == p[2]) return;",
         *nest.open(),
         f"const {element} *restrict from = ({element} *)p[1] + {nest.start(0)};",
         f"{element} *restrict to = ({element} *)p[2] + {nest.start(1)};",
@@ -40,6 +41,14 @@ def copy_launch(source: View, target: View, threads: int) -> Launch:
         "}",
     ]
     return Launch("\n".join(lines), [source, target], nest.numbers, shares(source.size, threads))
+
+
+def zero_launch(target: View, threads: int) -> Launch:
+    """Fills a whole buffer with zeros."""
+    body = (
+        "const i64 first = n[0] * part / parts;\n__builtin_memset(p[1] + first, 0, n[0] * (part + 1) / parts - first);"
+    )
+    return Launch(body, [target], [target.buffer.nbytes], shares(target.size, threads))
 
 
 def _kind(value: Value) -> str:

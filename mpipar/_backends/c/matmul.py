@@ -12,6 +12,7 @@ from mpipar._backends.c.matrices import Extent, Matrices, as_matrices, is_well_f
 from mpipar._backends.c.tiles import Mode, tile_mode
 from mpipar._base import dtypes
 from mpipar._compiler.program import Call, View
+from mpipar._compiler.target import ResultOrder
 from mpipar._ir.graph import Node, Value
 from mpipar._primitives.contraction import dot, roles
 from mpipar._sharding.layout import Shape
@@ -24,7 +25,7 @@ class Product(KernelPattern):
     """A matrix product, alone or with what is done as it is written: `earlier + x @ y`, or rounding to bfloat16."""
 
     overwritable = (2,)
-    writes_any_order = True
+    result_order = ResultOrder.MATRICES
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
         """The product, and what follows it."""

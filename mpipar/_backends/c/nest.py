@@ -34,10 +34,10 @@ class Nest:
         self.numbers.append(value)
         return f"n[{len(self.numbers) - 1}]"
 
-    def open(self, shared: bool = True) -> list[str]:
+    def open(self) -> list[str]:
         """Lines that open the loop over items, which defines `length` and the indices. It needs a closing brace."""
         items = self.number(self.items)
-        first, last = (f"{items} * part / parts", f"{items} * (part + 1) / parts") if shared else ("0", items)
+        first, last = f"{items} * part / parts", f"{items} * (part + 1) / parts"
         lines = [f"for (i64 item = {first}, last = {last}; item < last; item++) {{", "u64 rest = item;"]
         if self._is_tiled:
             lines += self._index("tile", self._tiles, bool(self._outer))
