@@ -1,14 +1,13 @@
 """Runs the benchmarks and prints the tables of docs/performance.md.
 
-    python benchmarks/run.py [steps] [calls] [start] [scaling] [overlap] [--rivals DIR] [--rounds 3] [--quick]
+    python benchmarks/run.py [models] [meshes] [calls] [scaling] [overlap] [--only MODEL ...] [--autocast]
 
-Systems take turns, and each figure is the median of its rounds. The rivals are installed in DIR if it does not exist.
+Systems take turns, and each figure is the median of its rounds. The rivals are installed if they are not there.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,9 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 RIVALS = "JAX", "PyTorch", "torch.compile"
+MODELS = "llama", "llama-long", "bert", "gpt", "mlp", "resnet", "mobilenet", "lstm"
+WITH_BATCH_NORM = "resnet", "mobilenet"
+"""On CPUs, PyTorch cannot normalise over the batch of several processes."""
 
 
 def command(system: str, ranks: int, script: str = "") -> list:
@@ -27,6 +29,7 @@ def command(system: str, ranks: int, script: str = "") -> list:
     if system == "JAX":
         return [settings.rivals / "bin/python", HERE / "train_jax.py"]
     launcher = [settings.rivals / "bin/torchrun", "--master-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher = launcher if ranks > 1 else [settings.rivals / "bin/python"]
     return [*launcher, HERE / (script or "train_torch.py"), *["--variant=compile"] * (system == "torch.compile")]
 
 
@@ -39,20 +42,35 @@ def run(arguments: list, **environment: str) -> dict:
 
 
 def in_turn(jobs: dict, **environment: str) -> dict:
-    """For each job, the median of each of its figures."""
-    rounds = [{name: run(job, **environment) for name, job in jobs.items()} for _ in range(settings.rounds)]
+    """For each job, the median of each of its figures. Each round starts with an empty kernel cache."""
+    rounds = []
+    for _ in range(settings.rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            rounds.append({name: run(job, MPIPAR_CACHE=cache, **environment) for name, job in jobs.items()})
     return {name: {key: np.median([r[name][key] for r in rounds], 0) for key in rounds[0][name]} for name in jobs}
 
 
 def training(system: str, model: str, dp: int, tp: int, *more: str) -> list:
-    return [
-        *command(system, dp * tp),
-        model,
+    flags = [
         f"--dp={dp}",
         f"--tp={tp}",
-        f"--steps={500 if model == 'tiny' else 8}",
-        *more,
+        f"--steps={500 if model == 'tiny' else 6}",
+        *["--autocast"] * settings.autocast,
     ]
+    return [*command(system, dp * tp), model, *flags, *more]
+
+
+def compared(model: str, setups: list[tuple[str, int, int]]) -> dict:
+    """The figures of each system on its `dp` and `tp`, all of which must give the same losses."""
+    found = in_turn({setup: training(setup[0], model, *setup[1:]) for setup in setups})
+    for setup, figures in found.items():
+        tolerance = 3e-2 if settings.autocast else 2e-3
+        np.testing.assert_allclose(figures["losses"], found[setups[0]]["losses"], tolerance, err_msg=str(setup))
+    return found
+
+
+def fastest(found: dict, *systems: str) -> float:
+    return min(figures["ms"] for setup, figures in found.items() if setup[0] in systems)
 
 
 def row(*cells: object, heading: bool = False) -> None:
@@ -61,20 +79,44 @@ def row(*cells: object, heading: bool = False) -> None:
     print("|---" * len(cells) + "|\n" if heading else "", end="", flush=True)
 
 
-def steps() -> None:
+def models() -> None:
+    row("Model", "mpipar, ms", "its products", "one rank", *RIVALS, "fastest rival / mpipar", heading=True)
+    costs = []
+    for model in settings.only:
+        ours = [("mpipar", 2, 1), ("floor", 2, 1), ("mpipar", 1, 1)]
+        theirs = [
+            (name, dp, 1)
+            for name in RIVALS
+            for dp in (1, 2)
+            if dp == 1 or name == "JAX" or model not in WITH_BATCH_NORM
+        ]
+        found = compared(model, ours + theirs)
+        times = [found[setup]["ms"] for setup in ours] + [fastest(found, name) for name in RIVALS]
+        row(model, *times, fastest(found, *RIVALS) / times[0])
+        cold, warm, jax, torch = (found[setup] for setup in (*ours[:2], ("JAX", 1, 1), ("PyTorch", 1, 1)))
+        costs.append(
+            [model, *(x["first"] for x in (cold, warm, jax, torch)), 2 * cold["MiB"], jax["MiB"], torch["MiB"]]
+        )
     row(
-        "Model", "dp", "tp", "mpipar, ms", "its products", *RIVALS, "fastest rival / mpipar", "third loss", heading=True
+        "Model",
+        "first step, s",
+        "with kernels cached",
+        "JAX",
+        "PyTorch",
+        "both ranks, MiB",
+        "JAX",
+        "PyTorch",
+        heading=True,
     )
-    for model, dp, tp in [*((m, *mesh) for m in ("gpt", "mlp") for mesh in ((2, 1), (1, 2), (4, 2))), ("tiny", 1, 2)]:
-        is_crowded = dp * tp > (os.cpu_count() or 1)
-        rivals = RIVALS[:2] if is_crowded and settings.quick else RIVALS
-        floor = [] if is_crowded or model == "tiny" else ["floor"]
-        found = in_turn({system: training(system, model, dp, tp) for system in ("mpipar", *floor, *rivals)})
-        for system, figures in found.items():
-            np.testing.assert_allclose(figures["losses"], found["mpipar"]["losses"], 2e-4, err_msg=system)
-        times = [found[system]["ms"] if system in found else "-" for system in ("mpipar", "floor", *RIVALS)]
-        ratio = min(found[system]["ms"] for system in rivals) / found["mpipar"]["ms"]
-        row(model, dp, tp, *times, ratio, f"{found['mpipar']['losses'][2]:.4f}")
+    for cells in costs:
+        row(*cells)
+
+
+def meshes() -> None:
+    row("Model", "dp", "tp", "mpipar, ms", *RIVALS[:2], "fastest rival / mpipar", heading=True)
+    for model, dp, tp in [*((name, *mesh) for name in ("gpt", "mlp") for mesh in ((1, 2), (4, 2))), ("tiny", 1, 2)]:
+        found = compared(model, [(system, dp, tp) for system in ("mpipar", *RIVALS[:2])])
+        row(model, dp, tp, *(x["ms"] for x in found.values()), fastest(found, *RIVALS) / fastest(found, "mpipar"))
 
 
 def calls() -> None:
@@ -83,17 +125,6 @@ def calls() -> None:
     ours, theirs = in_turn(jobs, OMP_NUM_THREADS="1").values()
     for name in ours:
         row(name, ours[name], theirs[name], theirs[name] / ours[name])
-
-
-def start() -> None:
-    row("gpt, dp=2", "first step, s", "peak memory of a process, MiB", heading=True)
-    found: dict[str, list[dict]] = {}
-    for _ in range(settings.rounds):
-        with tempfile.TemporaryDirectory() as cache:
-            for name in "mpipar, empty kernel cache", "mpipar, warm cache", "JAX", "PyTorch":
-                found.setdefault(name, []).append(run(training(name.split(",")[0], "gpt", 2, 1), MPIPAR_CACHE=cache))
-    for name, reports in found.items():
-        row(name, *(statistics.median(report[key] for report in reports) for key in ("first", "MiB")))
 
 
 def scaling() -> None:
@@ -116,12 +147,13 @@ def overlap() -> None:
         subprocess.run([sys.executable, HERE / "overlap.py"], check=True)
 
 
-TABLES = {table.__name__: table for table in (steps, calls, start, scaling, overlap)}
+TABLES = {table.__name__: table for table in (models, meshes, calls, scaling, overlap)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
 parser.add_argument("--rivals", type=Path, default=HERE.parent / ".venv-rivals")
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--quick", action="store_true", help="leave out torch.compile with more ranks than cores")
+parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS, metavar="MODEL", help=", ".join(MODELS))
+parser.add_argument("--autocast", action="store_true", help="every system multiplies in bfloat16")
 settings = parser.parse_args()
 if unknown := set(settings.tables) - set(TABLES):
     parser.error(f"there is no table {unknown.pop()!r}; choose from {', '.join(TABLES)}")

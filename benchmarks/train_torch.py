@@ -1,22 +1,25 @@
-"""PyTorch trains a model over Gloo: DDP across `dp`, and Megatron's two all-reduces across `tp`.
+"""PyTorch trains a model in one process, or over Gloo: DDP across `dp`, and Megatron's two all-reduces across `tp`.
 
 Plain tensors with functional collectives avoid DTensor's cost for each call, and `--variant compile` can trace them.
 """
 
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import models
+import timing
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 
-run = models.options()
-model = models.build(run.model, run.depth, run.rows)
-mesh = init_device_mesh("cpu", (run.dp, run.tp), mesh_dim_names=("dp", "tp"))
-tp_group = mesh.get_group("tp")
+run = timing.options()
+model = models.Model(run.model, run.depth, run.rows)
+is_alone = run.dp * run.tp == 1
+if not is_alone:
+    mesh = init_device_mesh("cpu", (run.dp, run.tp), mesh_dim_names=("dp", "tp"))
+    tp_group = mesh.get_group("tp")
 
 
 class Sum(torch.autograd.Function):
@@ -32,12 +35,23 @@ class Sum(torch.autograd.Function):
         return g if context.forwards else collectives.wait_tensor(collectives.all_reduce(g, "sum", tp_group)), None
 
 
+def attention(q, k, v, mask=None):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.shape[1] < q.shape[1])
+
+
 functions = SimpleNamespace(
-    relu=F.relu,
+    **{name: getattr(F, name) for name in ("relu", "silu", "sigmoid", "tanh", "conv2d", "max_pool2d")},
+    array=torch.from_numpy,
+    concatenate=torch.cat,
+    dense=lambda x, matrix, bias=None: F.linear(x, matrix.T, bias),
+    exact_gelu=F.gelu,
+    rms_norm=lambda x, gain: F.rms_norm(x, gain.shape, gain, eps=1e-6),
+    batch_norm=lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, True),
+    fold=lambda advance, state, xs: reduce(advance, xs.unbind(), state),
     gelu=partial(F.gelu, approximate="tanh"),
     layer_norm=lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias),
     cross_entropy=lambda logits, labels: F.cross_entropy(logits.flatten(0, -2), labels.flatten()),
-    attention=partial(F.scaled_dot_product_attention, is_causal=True),
+    attention=attention,
     lookup=lambda table, index: F.embedding(index, table),
     enter=lambda x: Sum.apply(x, False) if run.tp > 1 else x,
     leave=lambda x: Sum.apply(x, True) if run.tp > 1 else x,
@@ -46,7 +60,9 @@ functions = SimpleNamespace(
 
 def block(array, axis, dim):
     whole = torch.tensor(array)
-    return whole if dim is None else whole.chunk(mesh[axis].size(), dim)[mesh.get_local_rank(axis)].contiguous()
+    own = whole if dim is None or is_alone else whole.chunk(mesh[axis].size(), dim)[mesh.get_local_rank(axis)]
+    is_image = own.ndim == 4 and own.is_floating_point()
+    return own.contiguous(memory_format=torch.channels_last if is_image else torch.contiguous_format)
 
 
 class Net(torch.nn.Module):
@@ -55,7 +71,8 @@ class Net(torch.nn.Module):
         self.weights = torch.nn.ParameterDict({k: block(a, "tp", model.cut.get(k)) for k, a in model.weights.items()})
 
     def forward(self, *batch):
-        return models.loss(functions, model, self.weights, *batch)
+        with torch.autocast("cpu", enabled=run.autocast):
+            return model.loss(functions, self.weights, *batch)
 
 
 net, batch = Net(), [block(array, "dp", 0) for array in model.batch]
@@ -82,7 +99,8 @@ def step() -> float:
     return total.item() / run.dp
 
 
-report = models.timed(step, run.steps)
-if not dist.get_rank():
+report = timing.timed(step, run.steps)
+if is_alone or not dist.get_rank():
     print(report)
-dist.destroy_process_group()
+if not is_alone:
+    dist.destroy_process_group()
