@@ -56,6 +56,37 @@ def gradients_by_definition(x, weight, g, stride=1, padding=0, dilation=1, group
     return of_images[(..., *map(slice, sides, sides + x.shape[2:]))], of_filters
 
 
+def pooled_window_by_window(
+    x,
+    reduce,
+    kernel_size,
+    stride,
+    padding=0,
+    dilation=1,
+    ceil_mode=False,
+    count_include_pad=True,
+    divisor_override=None,
+):
+    """`reduce` is np.max or np.mean. Sizes are the same in every dim, and follow the formulas of PyTorch's manual."""
+
+    def windows(length):
+        places = (np.ceil if ceil_mode else np.floor)(
+            (length + 2 * padding - (kernel_size - 1) * dilation - 1) / stride
+        )
+        starts = [start - padding for start in np.arange(int(places) + 1) * stride if start < length + padding]
+        taps = [start + dilation * np.arange(kernel_size) for start in starts]
+        return [(at[(at >= 0) & (at < length)], (at < length + padding).sum()) for at in taps]
+
+    sides = [windows(length) for length in x.shape[2:]]
+    result = np.empty((*x.shape[:2], *map(len, sides)), x.dtype)
+    for place in np.ndindex(result.shape[2:]):
+        inside, with_padding = zip(*(side[at] for side, at in zip(sides, place)))
+        window = x[(..., *np.ix_(*inside))].reshape(*x.shape[:2], -1)
+        divisor = divisor_override or (np.prod(with_padding) if count_include_pad else window.shape[2])
+        result[(..., *place)] = window.max(2) if reduce is np.max else window.sum(2) / divisor
+    return result
+
+
 def pooled_by_definition(x, kind, size, stride, padding):
     """The maxima or the means of the windows, and a function from their cotangent to the gradient."""
     dims = x.ndim - 2

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from convolutions import correlated, spread_out
+from convolutions import correlated, pooled_window_by_window, spread_out
 from numpy.lib.stride_tricks import sliding_window_view
 from oracles import distinct
 
@@ -332,3 +333,12 @@ for fill in 0, np.nan:
         padding=1,
         count_include_pad=fill == 0,
     )
+SIGNALS, VOLUMES = distinct(2, 3, 8), distinct(1, 2, 3, 4, 5)
+HIGHEST, AVERAGE = (partial(pooled_window_by_window, reduce=reduce) for reduce in (np.max, np.mean))
+OVERHANGING = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}
+case("max_pool1d", SIGNALS, numpys=HIGHEST, kernel_size=2, stride=2, dilation=3, ceil_mode=True)
+case("max_pool2d", IMAGES - 3, numpys=HIGHEST, kernel_size=2, stride=2, padding=1, ceil_mode=True)
+case("max_pool3d", VOLUMES, numpys=HIGHEST, **OVERHANGING)
+case("avg_pool1d", SIGNALS, numpys=AVERAGE, **OVERHANGING)
+case("avg_pool2d", IMAGES, numpys=AVERAGE, **OVERHANGING, count_include_pad=False)
+case("avg_pool3d", VOLUMES, numpys=AVERAGE, kernel_size=2, stride=2, ceil_mode=True, divisor_override=3)

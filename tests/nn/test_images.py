@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from convolutions import correlated, pooled_window_by_window, spread_out
 from operator_cases import convolution, patches
 from oracles import close, distinct, kinds
 
@@ -80,6 +81,22 @@ def test_a_small_net_trains_alike_on_a_cut_batch():
     losses = train(cut(IMAGES, Shard(0)))
     close(losses, train(IMAGES), 1e-5)
     assert losses[0] > losses[1] > losses[2]
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_layers_pass_their_options_on_in_any_number_of_dims(dims):
+    array = distinct(3, 4, *(6, 5, 4)[:dims])
+    x, window = cut(array, Shard(0)), {"stride": 2, "padding": 1}
+    for name, definition, options in (
+        ("Conv", correlated, {"dilation": 2, "groups": 2}),
+        ("ConvTranspose", spread_out, {"dilation": 3, "groups": 2, "output_padding": 1}),
+    ):
+        layer = getattr(nn, f"{name}{dims}d")(4, 6, 3, **window, **options, dtype=mp.float64)
+        close(layer(x), definition(array, layer.weight.numpy(), layer.bias.numpy(), **window, **options))
+    for name, reduce, options in ("Max", np.max, {"dilation": 2}), ("Avg", np.mean, {"count_include_pad": False}):
+        layer = getattr(nn, f"{name}Pool{dims}d")(3, **window, **options, ceil_mode=True)
+        close(layer(x), pooled_window_by_window(array, reduce, 3, **window, **options, ceil_mode=True))
 
 
 def test_bad_layers_and_inputs_are_named():

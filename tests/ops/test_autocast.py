@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from convolutions import correlated, gradients_by_definition
 from kernels import only_c
 from oracles import close, distinct, eagerly_and_compiled, place, square_mesh
 
@@ -27,6 +28,22 @@ def test_products_round_their_operands_and_their_result(run, half):
     for result in run(products)(X, W):
         assert result.dtype == half
         close(result.astype(mp.float32), rounded(rounded(X, half) @ rounded(W, half), half))
+
+
+@eagerly_and_compiled
+def test_a_convolution_rounds_its_operands_and_gives_its_filters_a_float32_gradient(run):
+    images, filters = distinct(5, 4, 6, 3, dtype=np.float32), distinct(7, 4, 3, 2, dtype=np.float32, seed=1)
+
+    def convolved(x, w):
+        with mp.autocast():
+            result, pullback = mp.vjp(lambda w: mp.conv2d(x, w, padding=1), w)
+        return result, *pullback(mp.ones_like(result))
+
+    result, gradient = run(convolved)(mp.shard_tensor(images, mp.make_mesh(dp=-1), [mp.Shard(0)]), filters)
+    assert (result.dtype, gradient.dtype) == (mp.bfloat16, mp.float32)
+    factors = rounded(images), rounded(filters)
+    close(result.astype(mp.float32), rounded(correlated(*factors, padding=1)))
+    close(gradient, gradients_by_definition(*factors, np.ones(result.shape), padding=1)[1])
 
 
 @eagerly_and_compiled
