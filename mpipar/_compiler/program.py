@@ -58,7 +58,7 @@ class Call:
     """One thing that this rank does."""
 
     kind: str
-    """`run` a step that computes, `start` or `wait` for one that communicates, or `copy` or `zero` for a step."""
+    """`run` a step that computes, `start` or `wait` for one that communicates, or `copy`, `zero` or `pack` for one."""
     step: Step
     inputs: list[View]
     outputs: list[View]
@@ -68,6 +68,13 @@ class Call:
     """The positions of the inputs whose memory an output may take, if both have the same view."""
     bodies: Sequence["Program"] = ()
     """What control flow runs."""
+    reader: "Call | None" = None
+    """Of a `pack`: the call whose kernel reads the result, as its scratch, in place of the packed input."""
+
+    @property
+    def name(self) -> str:
+        """What plans and profiles call it."""
+        return self.kind if self.kind in ("copy", "zero", "pack") else self.step.name
 
     def buffers(self) -> list[Buffer]:
         """All the memory that it uses."""

@@ -43,6 +43,10 @@ class Pattern:
         """By position, the order of dims into which an input must be copied, given these views of one rank."""
         return {}
 
+    def packing(self, call: Any) -> tuple[Any, int] | None:
+        """An input that is worth packing ahead if many calls read it, and the bytes that it then takes."""
+        return None
+
 
 class Target:
     """A back end, as the compiler sees it."""

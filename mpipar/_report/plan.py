@@ -9,7 +9,6 @@ from pathlib import Path
 from mpipar._backends.selection import selected
 from mpipar._base.errors import ArgumentError
 from mpipar._compiler.compile import Compilation
-from mpipar._compiler.program import Call
 from mpipar._compiler.simulate import Simulation, Work, simulate
 from mpipar._report.overview import Overview
 from mpipar._report.page import page
@@ -46,7 +45,7 @@ class Plan:
         """What this rank computes, in order."""
         calls = [call for call in self._program.all_calls() if call.bucket is None and not call.bodies]
         sources = (self._backend.source(call, self.rank, f"k{index}") for index, call in enumerate(calls))
-        return [Kernel(_name(call), call.step.origin.where, source) for call, source in zip(calls, sources)]
+        return [Kernel(call.name, call.step.origin.where, source) for call, source in zip(calls, sources)]
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -109,16 +108,12 @@ class Plan:
                 text = f"start {summary(step.legs)}, {byte_size(next(entries).bytes_received)} in: {step.origin.why}"
             elif call.kind == "wait":
                 text = f"wait  for {started[step]}"
-            elif call.kind in ("copy", "zero"):
-                text = f"{call.kind}  {list(call.outputs[0].shape)}"
+            elif call.kind != "run":
+                text = f"{call.kind}  {list((call.inputs or call.outputs)[0].shape)}"
             elif call.bodies:
                 inside = sum(1 for body in call.bodies for _ in body.all_calls())
                 text = f"{step.name:5} over the next {inside} lines -> {', '.join(str(x.type) for x in step.outputs)}"
             else:
-                text = f"run   {_name(call)} -> {', '.join(str(node.type) for node in step.outputs)}"
+                text = f"run   {call.name} -> {', '.join(str(node.type) for node in step.outputs)}"
             piece = f"{scope.phase[0].upper()}{scope.piece}" if scope else ""
             yield f"{number:5} {piece:4}{text}  # {os.path.basename(step.origin.where)}"
-
-
-def _name(call: Call) -> str:
-    return call.kind if call.kind in ("copy", "zero") else call.step.name

@@ -122,8 +122,7 @@ class _Stopwatch:
         return RankTimes(total, *self._sums.tolist())
 
     def _compiled_call(self, call: Call, started: float, stopped: float, arrived: float | None) -> None:
-        step = call.step
-        name = call.kind if call.kind in ("copy", "zero") else step.name
+        step, name = call.step, call.name
         if step.scope:
             name += f" ({step.scope.phase} {step.scope.piece})"
         if call.kind == "start":

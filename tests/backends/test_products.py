@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import only_c
+from kernels import on_threads, only_c
 from oracles import close
 
 import mpipar as mp
@@ -115,3 +115,32 @@ def test_heads_are_multiplied_where_they_lie():
 
     close(mixed(q, k), np.exp(np.einsum("bshd,bthd,bthe->bshe", q, k, k).reshape(3, 70, 36) / 100))
     assert "copy" not in [kernel.name for kernel in mixed.plan(q, k).kernels]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("m, k, n", [(7, 1, 33), (16, 33, 47), (9, 1031, 597), (100, 70, 2100)])
+def test_a_loop_packs_its_weights_once(dtype, m, k, n, threads):
+    xs, w = normal(3, m, k, dtype=dtype), normal(k, n, dtype=dtype)
+
+    @mp.jit
+    def products(xs, w, wt):
+        return mp.scan(lambda _, x: ((), (x @ w, x @ wt.T, (w.T @ x.T).T)), (), xs)[1]
+
+    with on_threads(threads):
+        results = products(xs, w, w.T.copy())
+    for result in results:
+        assert_is_product(result, xs.astype(np.float64) @ w.astype(np.float64))
+    names = [kernel.name for kernel in products.plan(xs, w, w.T.copy()).kernels]
+    assert names[:2] == ["pack"] * 2 and names.count("dot") == 3
+
+
+def test_a_loop_packs_again_what_changes_from_turn_to_turn_or_from_call_to_call():
+    xs, w = normal(4, 12, 20), normal(20, 20)
+
+    @mp.jit
+    def products(xs, w):
+        return mp.scan(lambda carried, x: (carried + 1, x @ w + x @ carried), w, xs)[1]
+
+    for weights in w, w[::-1] * 2:
+        close(products(xs, weights), xs @ (2 * weights + np.arange(4)[:, None, None]))
+    assert [kernel.name for kernel in products.plan(xs, w).kernels].count("pack") == 1

@@ -89,7 +89,7 @@ class CBackend(NumpyBackend):
 
 def _pattern_of(call: Call) -> KernelPattern | None:
     pattern = call.step.pattern
-    return pattern if call.kind == "run" and isinstance(pattern, KernelPattern) else None
+    return pattern if call.kind in ("run", "pack") and isinstance(pattern, KernelPattern) else None
 
 
 def _lower(call: Call, rank: int, threads: int) -> Launch | None:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from mpipar._backends.c import blas
-from mpipar._backends.c.blocking import DEEPEST, blocking
+from mpipar._backends.c.blocking import DEEPEST, block_depth, blocking
 from mpipar._backends.c.epilogue import with_epilogue
 from mpipar._backends.c.launch import KernelPattern, Launch, shares
 from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.matrices import Extent, Matrices, as_matrices, is_well_formed
-from mpipar._backends.c.tiles import Mode, tile_mode
+from mpipar._backends.c.tiles import WIDEST_PANEL, Mode, round_up, tile_mode
 from mpipar._base import dtypes
 from mpipar._compiler.program import Call, View
 from mpipar._compiler.target import ResultOrder
@@ -19,6 +20,19 @@ from mpipar._sharding.layout import Shape
 
 _SMALL = 1 << 21
 """With fewer multiply-adds than this, a call into BLAS costs too much beside the work."""
+_PACKED_ROWS = range(7, 256)
+"""Fewer rows read the right operand where it lies, and beside more, packing it takes little of the time."""
+_MOST_PACKED_BYTES = 1 << 23
+"""A larger operand comes from memory on each turn either way, so that its copy would only take room."""
+
+
+class _Operands(NamedTuple):
+    """A call as the kernel takes it, which may be with its factors swapped."""
+
+    matrices: Matrices
+    mode: Mode
+    left: View
+    right: View
 
 
 class Product(KernelPattern):
@@ -40,31 +54,47 @@ class Product(KernelPattern):
         batch, rows, columns, inner = roles(left, right, op.params["out"])
         return {0: tuple(map(left.index, batch + rows + inner)), 1: tuple(map(right.index, batch + inner + columns))}
 
-    def lower(self, call: Call, rank: int, threads: int) -> Launch | None:
-        """The kernel in `product.c`, which may hand the product on to BLAS."""
-        return _gemm(call, threads)
-
-
-def _gemm(call: Call, threads: int) -> Launch | None:
-    """None for what is left to NumPy's matmul: integers, empty or very long sums, and unusual strides."""
-    (result,) = call.outputs
-    matrices = as_matrices(call.step.op, call.inputs, result)
-    mode = tile_mode(*(view.dtype for view in call.inputs[:2]))
-    if mode is None or matrices is None or not call.inputs[0].size:
-        return None
-    left, right = call.inputs[:2]
-    if not _has_contiguous_columns(matrices):
-        matrices, left, right = _transposed(matrices), right, left
-        if not _has_contiguous_columns(matrices):
+    def packing(self, call: Call) -> tuple[View, int] | None:
+        """The right operand, if it is one matrix."""
+        if (operands := _operands(call)) is None:
             return None
-    batch, rows, columns, inner = matrices
-    if inner.size > DEEPEST and mode is not Mode.FLOAT64:
+        batch, rows, columns, inner = operands.matrices
+        nbytes = operands.mode.packed_bytes(inner.size, columns.size)
+        is_one_matrix = not any(extent.strides[1] for extent in batch)
+        is_worth_it = is_one_matrix and rows.size in _PACKED_ROWS and nbytes <= _MOST_PACKED_BYTES
+        return (operands.right, nbytes) if is_worth_it else None
+
+    def lower(self, call: Call, rank: int, threads: int) -> Launch | None:
+        """A kernel in `product.c`, which may hand the product on to BLAS."""
+        if (operands := _operands(call.reader or call)) is None:
+            return None
+        return _pack(operands, call.outputs[0], threads) if call.reader else _multiply(operands, call, threads)
+
+
+def _operands(call: Call) -> _Operands | None:
+    """None for what is left to NumPy's matmul: integers, empty or very long sums, and unusual strides."""
+    left, right = call.inputs[:2]
+    matrices, mode = as_matrices(call.step.op, call.inputs, call.outputs[0]), tile_mode(left.dtype, right.dtype)
+    if mode is None or matrices is None or not left.size:
         return None
-    work, views = rows.size * columns.size * inner.size, [left, right, result, call.inputs[-1]]
+    if matrices.inner.size > DEEPEST and mode is not Mode.FLOAT64:
+        return None
+    choices = _Operands(matrices, mode, left, right), _Operands(_transposed(matrices), mode, right, left)
+    return next((choice for choice in choices if _has_contiguous_columns(choice.matrices)), None)
+
+
+def _multiply(operands: _Operands, call: Call, threads: int) -> Launch:
+    matrices, mode, left, right = operands
+    batch, rows, columns, inner = matrices
+    work, views = rows.size * columns.size * inner.size, [left, right, call.outputs[0], call.inputs[-1]]
     is_half = [view.dtype == dtypes.bfloat16 for view in views[:3]]
-    function = _blas_function(mode, threads) if work >= _SMALL and not any(is_half) and _suits_blas(matrices) else 0
+    suits_blas = work >= _SMALL and not any(is_half) and not call.scratch and _suits_blas(matrices)
+    function = _blas_function(mode, threads) if suits_blas else 0
+    packed_columns = 0
+    if call.scratch:
+        views[1], packed_columns = right._replace(buffer=call.scratch, offset=0), round_up(columns.size, WIDEST_PANEL)
     blocks = blocking(matrices, mode, is_half[0], is_half[2])
-    numbers = [function, len(call.inputs) > 2, 0, rows.size, columns.size, inner.size]
+    numbers = [function, len(call.inputs) > 2, packed_columns, rows.size, columns.size, inner.size]
     numbers += [rows.strides[0], inner.strides[0], is_half[0], inner.strides[1], columns.strides[1], is_half[1]]
     numbers += [rows.strides[2], is_half[2], rows.strides[3], *blocks, len(batch)]
     numbers += [number for extent in batch for number in (extent.size, *extent.strides)]
@@ -73,6 +103,13 @@ def _gemm(call: Call, threads: int) -> Launch | None:
         return Launch(kernel, views, numbers)
     parts = shares(work * math.prod(extent.size for extent in batch) // 32, threads)
     return Launch(kernel, views, numbers, parts, scratch_bytes=parts * blocks.scratch_bytes)
+
+
+def _pack(operands: _Operands, packed: View, threads: int) -> Launch:
+    (_, _, columns, inner), mode, _, right = operands
+    numbers = [inner.size, columns.size, inner.strides[1], columns.strides[1], right.dtype == dtypes.bfloat16]
+    numbers += [block_depth(inner.size, mode), round_up(columns.size, WIDEST_PANEL)]
+    return Launch(Fixed("product.c", "pack_right", mode), [right, packed], numbers, shares(right.size, threads))
 
 
 def _blas_function(mode: Mode, threads: int) -> int:

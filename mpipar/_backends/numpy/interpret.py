@@ -27,6 +27,8 @@ def evaluate(block: Block, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]
 
 def interpret(call: Call, rank: int, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
     """Compute `outputs` from `inputs`."""
+    if call.kind == "pack":
+        return  # NumPy reads the input itself
     if call.kind in ("copy", "zero"):
         outputs[0][...] = inputs[0] if inputs else 0
         return
