@@ -210,11 +210,11 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """Zeros at first, and laid out as the parameter's gradient is now."""
-        state = self._states[parameter]
+        state, type = self._states[parameter], parameter._value.type
         for name in self._state_names(group):
             if name not in state:
-                shape, dtype = ((), dtypes.float64) if name == "step" else (parameter.shape, parameter.dtype)
-                layout = state_layout(shape, parameter._value.type, parameter._shard_over)
+                shape, dtype = ((), dtypes.float64) if name == "step" else (type.shape, type.dtype)
+                layout = state_layout(shape, type, parameter._shard_over)
                 state[name] = _state(TensorType(shape, dtypes.computing(dtype), layout))
             relayout_state(state[name], parameter)
         return state
