@@ -137,7 +137,3 @@ class Backend(Target):
     def source(self, call: Call, rank: int, name: str) -> str | None:
         """The code that is generated for a call, as a function called `name`. Needs no compiler."""
         return None
-
-    def scratch_bytes(self, call: Call, rank: int) -> int:
-        """The memory that a call's kernel takes on one thread, as far as that is known without a compiler."""
-        return 0

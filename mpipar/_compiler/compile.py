@@ -59,6 +59,11 @@ class Compilation:
         plan_memory(program, self._runner is not None, params.get("carries", 0))
         return program
 
+    def peak_bytes(self, program: Program) -> int:
+        """The memory of one of its programs, and the scratch of the kernel that needs most."""
+        scratch = (self.target.scratch_bytes(call, program.rank) for call in program.all_calls())
+        return program.held_bytes + max(scratch, default=0)
+
     def fingerprint(self) -> int:
         """A hash of the graph, its constants and its order, for ranks to compare."""
         order = (self.graph.digests[step.nodes[-1].results[0]] for _, step in self.events)

@@ -116,7 +116,7 @@ class Program:
     arena_bytes: int = 0
 
     @property
-    def peak_bytes(self) -> int:
+    def held_bytes(self) -> int:
         """The arena, the inputs and state, and the results."""
         outside = {view.buffer.slot: view.buffer.nbytes for view in self.inputs + self.outputs if view.buffer.slot}
         return self._own_bytes() + sum(outside.values())

@@ -105,5 +105,5 @@ def simulate(compilation: Compilation, cost: Callable[[Work], float]) -> Simulat
     for rank in ranks:
         busy = sum(span.stop - span.start for span in spans[rank] if span.state == "compute")
         program, idle = compilation.program(rank), 1 - busy / duration if duration else 0.0
-        timelines.append(Timeline(rank, spans[rank], busy, idle, program.peak_bytes, program.arena_bytes))
+        timelines.append(Timeline(rank, spans[rank], busy, idle, compilation.peak_bytes(program), program.arena_bytes))
     return Simulation(duration, timelines)

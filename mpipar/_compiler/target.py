@@ -61,6 +61,10 @@ class Target:
         """The results of a call in terms of others that the back end runs better, or None to keep it."""
         return None
 
+    def scratch_bytes(self, call: Any, rank: int) -> int:
+        """The memory that a call's kernel takes on one thread, as far as that is known without a compiler."""
+        return 0
+
     def evaluate(self, block: Block, arrays: Sequence[Any]) -> Sequence[Any]:
         """The blocks of a call's results, at once. Operands may be NumPy arrays, whatever the back end."""
         raise NotImplementedError

@@ -50,8 +50,7 @@ class Plan:
     @cached_property
     def peak_bytes(self) -> int:
         """The most memory that this rank takes in the call: inputs, state, temporaries, results and scratch."""
-        scratch = (self._backend.scratch_bytes(call, self.rank) for call in self._program.all_calls())
-        return self._program.peak_bytes + max(scratch, default=0)
+        return self._compilation.peak_bytes(self._program)
 
     def for_rank(self, rank: int) -> "Plan":
         """The same call as another rank sees it."""

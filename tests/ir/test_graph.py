@@ -16,7 +16,7 @@ pytestmark = pytest.mark.quick
 
 def test_dtypes_stay_in_the_graph_until_a_back_end_widens_them():
     x = mp.zeros((4, 4), mp.bfloat16)
-    traced = trace(lambda x: x @ x, x)
+    traced = trace(mp.softmax, x)
     assert "f32" not in graph_text(traced.graph) and "f32" in graph_text(traced._compilation.graph)
 
 

@@ -25,7 +25,7 @@ CALLS = {name: (getattr(mp, name), X) for name in [*UNARY.split(), "logsumexp", 
     "attention": (lambda *qkv: mp.attention(*qkv, causal=True), *HEADS),
     "attention with dropout": (lambda *qkv: mp.attention(*qkv, mask=X[:, :5] > 0, dropout=0.2), *HEADS),
     "convolution": (lambda *operands: mp.conv2d(*operands, padding=1, groups=2), IMAGES, FILTERS, ROW),
-    "avg_pool2d": (lambda x: mp.avg_pool2d(x, 3, 1, 1, False), IMAGES),
+    "avg_pool": (lambda x: mp.avg_pool2d(x, 3, 1, 1, False), IMAGES),
     "einsum": (lambda x: mp.einsum("ij,kj,kl->i", x, x, x), X),
     "bincount": (lambda w: mp.bincount(LABELS, w, 6), ROW[:5]),
     "add_at": (lambda x, v: x.at[LABELS].add(v), X, ROW),
@@ -78,7 +78,7 @@ def test_running_statistics_are_written_without_float32_in_the_graph():
 def test_a_back_end_is_given_products_of_half_precision(function, arrays, product):
     graph = trace(function, *halves(arrays)).graph
     first = next(node for node in partitioned(graph, [x.type for x in graph.inputs]).nodes if node.op.name == product)
-    assert {x.dtype for x in first.inputs} == {mp.bfloat16}
+    assert {x.dtype for x in first.inputs} - {np.dtype(np.uint64)} == {mp.bfloat16}  # but for the key of dropout
 
 
 def test_the_c_back_end_gives_attention_its_half_operands_as_they_are():

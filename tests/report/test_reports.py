@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpipar as mp
-from mpipar._report.text import rank_list
+from mpipar._report.text import byte_size, rank_list
 
 pytestmark = pytest.mark.quick
 
@@ -40,7 +40,7 @@ def test_the_page_shows_mesh_blocks_memory_collectives_and_schedule(tmp_path):
     pairs = set(zip(page.texts, page.texts[1:]))
     assert "mesh(dp=2, tp=3)" in page.texts
     assert {("rank 0", "0:3, 0:3"), ("rank 5", "3:5, 6:7"), ("ranks 1,4", "3:6, 0:4")} <= pairs
-    assert ("5", f"{plan.for_rank(5).peak_bytes} B") in pairs
+    assert ("5", byte_size(plan.for_rank(5).peak_bytes)) in pairs
     assert (f"{2 * 3 * 4 * 4} B", "model.py:1") in pairs
     assert {"compute", "transfer", "wait"} <= {found.get("class") for _, found in page.tags if "title" in found}
 
