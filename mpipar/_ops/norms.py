@@ -22,7 +22,7 @@ from mpipar._transforms.gradients import with_rule
 def _two_pass_moments(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
     mean = x.mean(axis, keepdims=True)
     centred = x - mean
-    return mean, (centred * centred).mean(axis, keepdims=True)
+    return mean, wrap(settled(read((centred * centred).mean(axis, keepdims=True)), "a variance"))
 
 
 def _standardized(x: Tensor, axis: Axis, eps: float) -> Tensor:
