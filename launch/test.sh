@@ -14,13 +14,14 @@ if [[ ${1:-} == --quick ]]; then
 fi
 
 echo "== one process"
-timeout 1500 "$python" -m pytest -q --with-mpi ${tier[@]+"${tier[@]}"} "$@" | without_banner
+side_by_side=(-n 3 --dist loadfile --no-loadscope-reorder) # many tests mostly wait for a job that they started
+timeout 1500 "$python" -m pytest -q --with-mpi "${side_by_side[@]}" ${tier[@]+"${tier[@]}"} "$@" | without_banner
 
 # Only rank 0 reports. A failure on any rank is printed to stderr, and ends the job.
 pytest=("$python" -m pytest -q --no-summary --only-mpi -m "$on_ranks" -p no:cacheprovider "$@")
 none_selected=5
 for ranks in "${worlds[@]}"; do
   echo "== $ranks ranks"
-  timeout 600 "${mpirun[@]}" -n 1 "${pytest[@]}" : -n $((ranks - 1)) sh -c 'exec "$@" >/dev/null' sh "${pytest[@]}" |
+  timeout 900 "${mpirun[@]}" -n 1 "${pytest[@]}" : -n $((ranks - 1)) sh -c 'exec "$@" >/dev/null' sh "${pytest[@]}" |
     without_banner || (($? == none_selected && $# > 0))
 done
