@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Runs all tests in one process, then those marked `mpi` on 2, 3 and 8 ranks. Arguments go to pytest.
-# With --quick first, runs only the tests marked `quick`: in one process, then on 3 ranks.
+# Runs all tests in one process, then those marked `mpi` on 3 and 8 ranks, and the quick ones among them on 2.
+# With --quick first, runs only the tests marked `quick`: in one process, then on 3 ranks. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" test,hub
 cd "$root"
 
 without_banner() { sed '/= MPI Information =/,/^mpi4py config:/d'; }
 
-tier=() on_ranks=mpi worlds=(2 3 8)
+# 3 ranks cut unevenly, and 8 make meshes whose axes have 2 ranks, so 2 ranks have little else to find.
+tier=() worlds=("2 mpi and quick" "3 mpi" "8 mpi")
 if [[ ${1:-} == --quick ]]; then
-  tier=(-m quick) on_ranks="mpi and quick" worlds=(3)
+  tier=(-m quick) worlds=("3 mpi and quick")
   shift
 fi
 
@@ -18,9 +19,10 @@ side_by_side=(-n 3 --dist loadfile --no-loadscope-reorder) # many tests mostly w
 timeout 1500 "$python" -m pytest -q --with-mpi "${side_by_side[@]}" ${tier[@]+"${tier[@]}"} "$@" | without_banner
 
 # Only rank 0 reports. A failure on any rank is printed to stderr, and ends the job.
-pytest=("$python" -m pytest -q --no-summary --only-mpi -m "$on_ranks" -p no:cacheprovider "$@")
 none_selected=5
-for ranks in "${worlds[@]}"; do
+for world in "${worlds[@]}"; do
+  read -r ranks marks <<<"$world"
+  pytest=("$python" -m pytest -q --no-summary --only-mpi -m "$marks" -p no:cacheprovider "$@")
   echo "== $ranks ranks"
   timeout 900 "${mpirun[@]}" -n 1 "${pytest[@]}" : -n $((ranks - 1)) sh -c 'exec "$@" >/dev/null' sh "${pytest[@]}" |
     without_banner || (($? == none_selected && $# > 0))

@@ -19,7 +19,7 @@ from mpipar._tensor.tensor import read, wrap
 @pytest.mark.mpi
 def test_a_traced_gpt_step_is_partitioned_again_under_other_layouts():
     mesh, calls = mp.make_mesh(tp=-1), []
-    model = mp.parallelize(mp.models.GPT(11, 4, 12, 2, 3, 0.1), mesh)
+    model = mp.parallelize(mp.models.GPT(11, 4, 12, 1, 3, 0.1), mesh)
     optimizer = mp.optim.AdamW(model.parameters(), 0.02)
     tokens = mp.tensor(np.arange(25).reshape(5, 5) * 7 % 11)
     loss_of = mp.microbatch(
