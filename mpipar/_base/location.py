@@ -23,9 +23,9 @@ def is_library_file(name: str) -> bool:
     return name.startswith(_LIBRARIES)
 
 
-def user_frame() -> FrameType | None:
-    """The innermost caller outside mpipar."""
-    frame: FrameType | None = sys._getframe(1)
+def user_frame(ours: int = 1) -> FrameType | None:
+    """The innermost caller outside mpipar. That many callers are known to be `ours`, and skipping them is quicker."""
+    frame: FrameType | None = sys._getframe(ours + 1)
     while frame is not None:
         name = frame.f_code.co_filename
         internal = _is_internal.get(name)

@@ -82,6 +82,8 @@ class Primitive:
     """`(block, shape, strides, **params)`: the result as an offset and strides into its operand, if it can be."""
     simplify: Callable[..., Any] | None = None
     """`(op, *operands)`: an existing value that equals the result, if there is one."""
+    function: Callable[..., Any] | None = None
+    """`evaluate` without its block, for a primitive that needs neither that nor parameters. It is quicker to call."""
     prune: Callable[["Op", Container[int]], tuple["Op", list[int]]] | None = None
     """`(op, the indices of the results that are used)`: an Op with fewer results, and the indices that it keeps."""
     flops: Callable[["Op"], int] | None = None
@@ -126,10 +128,12 @@ class Op(metaclass=Interned):
     def block(self, rank: int) -> Block | None:
         """What `rank` computes, or None if it is outside the result's grid."""
         if rank not in self._blocks:
-            box = self.type.box(rank)
-            starts = tuple((t.box(rank) or ((),))[0] for t in self.operands)
-            self._blocks[rank] = box and Block(box.shape, box.start, starts, self, rank)
+            self._blocks[rank] = self._block(rank)
         return self._blocks[rank]
+
+    def _block(self, rank: int) -> Block | None:
+        box, starts = self.type.box(rank), tuple((t.box(rank) or ((),))[0] for t in self.operands)
+        return box and Block(box.shape, box.start, starts, self, rank)
 
 
 def _canonical(param: Any) -> Any:

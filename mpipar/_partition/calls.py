@@ -159,8 +159,8 @@ def move(
         (moved,) = emit(op, (value,), why)
         if remembers and op.type.layout is value.type.layout.settled and not was_reduced(value):
             _first_name(value).settled = True if moved.data is None else moved.data
-        is_gather = op.communicates and not source.pending and op.type.layout.grid is source.grid
-        if for_use and is_gather and moved.role is _PARAMETER:
+        is_gathered_for_use = for_use and op.communicates and not source.pending and op.type.layout.grid is source.grid
+        if is_gathered_for_use and moved.role is _PARAMETER:
             moved.transient = True
             if moved.node is None:
                 new_node(op, (value,), (moved,), why)

@@ -56,6 +56,7 @@ def elementwise(
         (lambda index, *values: gradients[index](*values)) if gradients else None,
         Kind.ELEMENTWISE,
         expression=lambda op: floats if op.operands[-1].dtype in dtypes.FLOATS else integers,
+        function=function,
         **fields,
     )
 

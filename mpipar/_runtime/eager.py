@@ -28,6 +28,8 @@ from mpipar._transport.transfer import Transfer
 from mpipar._transport.world import World
 
 _KEPT_BYTES = 1 << 14
+_RESHARD_DEPTH = 4
+"""`_reshard`, `run`, `emit` and its caller."""
 
 
 class Eager(Partitioning):
@@ -60,8 +62,11 @@ class Eager(Partitioning):
                 blocks: Sequence[Any] = [self._reshard(op.params["leg"], operands[0], digest, why)]
         else:
             blocks = self._compute_together(op, arrays) if op.may_fail else self._compute(op, arrays)
-        for index, result in enumerate(results):
-            result.data, result.digest = blocks[index], digest + index
+        if len(results) == 1:
+            results[0].data, results[0].digest = blocks[0], digest
+        else:
+            for index, result in enumerate(results):
+                result.data, result.digest = blocks[index], digest + index
         if started:
             for observer in eager_observers:
                 observer(op, started, perf_counter())
@@ -110,18 +115,18 @@ class Eager(Partitioning):
         return blocks
 
     def _reshard(self, leg: Leg, value: Value, digest: int, why: str) -> np.ndarray:
-        world, rank = self.world, self.rank
+        world = self.world
         if value.settled is not None and leg.target.layout is leg.source.layout.settled:
             return value.settled
         if watchers:
-            announce([(describe([leg], rank, now.where or user_line(), why), takes_part(leg, rank))])
+            announce([(describe([leg], world.rank, now.where or user_line(), why), takes_part(leg, world.rank))])
         source = host_block(value)
         if kept := _kept_transfer(world, leg):
             held, transfer, target = kept
             held[...] = source
         else:
             transfer, target = _transfer(world, leg, np.asarray(source, order="C"))
-        transfer.start(world.begin(digest, leg))
+        transfer.start(world.begin(digest, leg, _RESHARD_DEPTH))
         world.wait(transfer)
         return target.copy() if kept else target
 

@@ -41,7 +41,7 @@ Placements = Sequence[Placement] | Mapping[str, Placement]
 def lower(grid: Grid, placements: Placements, ndim: int) -> Layout:
     """The layout that a list of placements, or a dict of them by axis name, spells."""
     try:
-        if not isinstance(placements, list | tuple) and isinstance(placements, Mapping):
+        if type(placements) is not list and isinstance(placements, Mapping):
             by_axis = {grid.axis(name): placement for name, placement in placements.items()}
             placements = [by_axis.get(axis, Replicate()) for axis in range(len(grid.shape))]
         return _lower(grid, tuple(placements), ndim)

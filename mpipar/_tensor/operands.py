@@ -30,7 +30,7 @@ def is_scalar(x: Operand) -> bool:
 def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
     """An operand's value, converted to `dtype` if one is given."""
     if isinstance(x, Tensor):
-        return converted(read(x), dtype)
+        return read(x) if dtype is None else converted(read(x), dtype)
     if is_scalar(x):
         return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
     if _holds_tensors(x):  # NumPy would gather them, and lose their gradients

@@ -111,7 +111,7 @@ class Tensor:
         if value.data is None and now.engine.invents_data:
             return now.engine.invent_block(self)
         view = _data(value, ".local").view()
-        view.flags.writeable = False
+        view.setflags(write=False)
         return view
 
     def numpy(self, dst: int | None = None) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpipar._base import dtypes
+from mpipar._base.quiet import quiet_runner
 from mpipar._sharding.exchange import Pieces
 from mpipar._sharding.layout import Box, Shape
 from mpipar._sharding.messages import Bucket, Part, is_packed
@@ -52,24 +53,26 @@ class Transfer:
     def __init__(
         self, world: World, bucket: Bucket, scratch: np.ndarray, sources: list[np.ndarray], targets: list[np.ndarray]
     ) -> None:
-        self._world = world
         arrays = [scratch, *sources, *targets]
         raw = world.MPI.buffer
 
         def bind(jobs: list[tuple[Any, ...]]) -> list[tuple[Any, list[np.ndarray]]]:
             return [(job[0], [region(arrays) for region in job[1:]]) for job in jobs]
 
+        def messages(post: Any, planned: list[_Message]) -> list[tuple[Any, Any, int]]:
+            return [(post, raw(arrays[array])[span], peer) for peer, array, span in planned]
+
         self._rounds = [
             (
                 plan.before and bind(plan.before),
-                [(raw(arrays[array])[span], peer) for peer, array, span in plan.receives],
-                [(raw(arrays[array])[span], peer) for peer, array, span in plan.sends],
+                messages(world.comm.Irecv, plan.receives) + messages(world.comm.Isend, plan.sends),
                 plan.during and bind(plan.during),
                 plan.after and bind(plan.after),
             )
             for plan in _plan(bucket)
         ]
-        self._round = len(self._rounds)
+        self._round = self._end = len(self._rounds)
+        self._have_arrived, self._tag_limit = world.MPI.Request.Testall, world.tag_limit
 
     def start(self, tag: int) -> None:
         """Post the first round. Rounds use `tag`, `tag + 1`, ..."""
@@ -78,13 +81,13 @@ class Transfer:
 
     def test(self) -> bool:
         """Finish the rounds whose messages have arrived, and say whether that was all of them."""
-        while self._round < len(self._rounds):
-            if not self._world.MPI.Request.Testall(self._requests):
+        while self._round < self._end:
+            if not self._have_arrived(self._requests):
                 return False
-            for function, arrays in self._rounds[self._round][4]:
+            for function, arrays in self._rounds[self._round][3]:
                 function(*arrays)
             self._round += 1
-            if self._round < len(self._rounds):
+            if self._round < self._end:
                 self._post()
             else:
                 self.arrived = time.perf_counter()
@@ -92,18 +95,17 @@ class Transfer:
 
     def peers(self) -> set[int]:
         """The ranks whose messages are still under way."""
-        if self._round == len(self._rounds):
+        if self._round == self._end:
             return set()
-        _, receives, sends, _, _ = self._rounds[self._round]
-        return {peer for (_, peer), request in zip(receives + sends, self._requests) if not request.Get_status()}
+        messages = self._rounds[self._round][1]
+        return {peer for (_, _, peer), request in zip(messages, self._requests) if not request.Get_status()}
 
     def _post(self) -> None:
-        before, receives, sends, during, _ = self._rounds[self._round]
-        comm, tag = self._world.comm, (self._tag + self._round) % self._world.tag_limit
+        before, messages, during, _ = self._rounds[self._round]
+        tag = (self._tag + self._round) % self._tag_limit
         for function, arrays in before:
             function(*arrays)
-        self._requests = [comm.Irecv(buffer, peer, tag) for buffer, peer in receives]
-        self._requests += [comm.Isend(buffer, peer, tag) for buffer, peer in sends]
+        self._requests = [post(buffer, peer, tag) for post, buffer, peer in messages]
         for function, arrays in during:
             function(*arrays)
 
@@ -116,13 +118,13 @@ def _zero(target: np.ndarray) -> None:
     target[...] = 0
 
 
-@np.errstate(all="ignore")
 def _combine(function: np.ufunc, target: np.ndarray, first: np.ndarray, *others: np.ndarray) -> None:
     total = np.empty(target.shape, np.float32) if target.dtype in dtypes.HALVES else target
+    quietly = quiet_runner()
     for other in others:
-        first = function(first, other, out=total, dtype=total.dtype)
+        first = quietly(function, first, other, out=total, dtype=total.dtype)
     if first is not target:
-        target[...] = first
+        quietly(_copy, target, first)
 
 
 class _Place(NamedTuple):

@@ -39,10 +39,13 @@ class World(Member):
         """Get the name of each comparison between ranks, and the `perf_counter` at its start and stop."""
         self._entries, self._max_entries = self._journal.entries, _UNCOMPARED_CALLS
 
-    def begin(self, digest: int, what: object) -> int:
-        """Count one communicating call, which `str(what)` describes, and return the base of its tags."""
+    def begin(self, digest: int, what: object, depth: int = 1) -> int:
+        """Count one communicating call, which `str(what)` describes, and return the base of its tags.
+
+        The user's line is looked for beyond `depth` callers.
+        """
         self.history = history = hash((self.history, digest))
-        frame = user_frame()
+        frame = user_frame(depth + 1)
         self._entries.append((history, what, frame.f_code, frame.f_lasti) if frame else (history, what, None, 0))
         if len(self._entries) > self._max_entries:
             self._compare([])

@@ -6,15 +6,23 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import IndexingError
+from mpipar._base.quiet import quiet_runner
 from mpipar._compiler.program import Call
 from mpipar._ir.primitive import Block, Kind
 
 _WIDENED_KINDS = Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION
 
 
-@np.errstate(all="ignore")
 def evaluate(block: Block, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     """The blocks of a call's results. Arithmetic on half precision is done in float32, and rounded once."""
+    op = block.op
+    if op.primitive.function and not op.has_half_operands:  # most eager calls, and those with the least work
+        return (np.asarray(quiet_runner()(op.primitive.function, *arrays)),)
+    return _evaluate(block, arrays)
+
+
+@np.errstate(all="ignore")
+def _evaluate(block: Block, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     op = block.op
     assert op.primitive.evaluate is not None
     widens = op.has_half_operands and op.kind in _WIDENED_KINDS
