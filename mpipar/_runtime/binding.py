@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from operator import attrgetter
 from time import perf_counter
 
 import numpy as np
@@ -22,6 +23,7 @@ _SIGNAL_SECONDS = 0.02
 """A loop that the back end runs returns to Python after about this much work, so that signals are handled."""
 _CALL_SECONDS = 1e-7
 """What the smallest kernel costs."""
+_address_of = attrgetter("address")
 
 Failures = list[Error] | None
 """Collects the errors of calls that may fail on some ranks only. None lets them be raised at once."""
@@ -50,10 +52,8 @@ class Binding:
 
     def run(self, storages: Sequence[Storage], tag: int, failures: Failures, is_first_turn: bool = True) -> None:
         """Run with these storages in the program's slots."""
-        addresses = [storage.address for storage in storages]
-        if addresses != self._addresses:
-            self._place(storages, {slot for slot, old in enumerate(self._addresses) if old != addresses[slot]})
-            self._addresses = addresses
+        if (addresses := [*map(_address_of, storages)]) != self._addresses:
+            self._place(storages, addresses)
         self._storages, self._tag, self._failures = storages, tag, failures
         if is_first_turn and self._prologue:
             for action in (
@@ -107,13 +107,15 @@ class Binding:
             self._mirrors[index] = Mirror(self._backend, self._program.outputs[index], storages)
         return self._mirrors[index].download(storages).copy()
 
-    def _place(self, storages: Sequence[Storage], moved: set[int]) -> None:
+    def _place(self, storages: Sequence[Storage], addresses: list[int]) -> None:
+        moved = {slot for slot, old in enumerate(self._addresses) if old != addresses[slot]}
         self._frame.place(storages, moved)
         for call, slots in self._starts.items():
             if not moved.isdisjoint(slots):
                 self._transfers[call.step] = BoundTransfer(self._world, self._backend, call, storages)
         if ARENA in moved:
             self._mirrors = {}
+        self._addresses = addresses
 
     def _with_vote(self, actions_of: Callable[[list[Call]], list[Action]]) -> list[Action]:
         calls, commit = self._program.calls, self._program.commit

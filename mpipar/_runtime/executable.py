@@ -17,6 +17,8 @@ from mpipar._sharding.exchange import takes_part
 
 _interrupted: list[object] = []
 """The memory of runs that were interrupted, to which MPI may still write."""
+_CALL_DEPTH = 4
+"""The frames from `Executable.run` to the jitted function's `__call__`."""
 
 
 class Executable:
@@ -50,15 +52,15 @@ class Executable:
         self._arenas, self._arena_bytes = pool_of(backend), program.arena_bytes + self._kernels.scratch_bytes
         self._arenas.register(self, self._arena_bytes)
 
-    def run(self, inputs: list[Storage], digest: int, what: object) -> list[Any]:
+    def run(self, inputs: Iterable[Storage], digest: int, what: object) -> list[Any]:
         """An array for each output, or None for one that is written over an input."""
-        self._announce()
-        backend, world = self._backend, self._world
-        large = [backend.allocate(view.buffer.nbytes) for _, view in self._large]
+        if watchers:
+            self._announce()
+        world, large = self._world, self._allocate_large() if self._large else ()
         binding, arena = self._binding(), self._arenas.lease(self._arena_bytes)
         storages = [arena, *inputs, *self._constants, *large]
         failures: Failures = [] if self._program.commit.is_voted_on else None
-        tag = world.begin(digest, what) if self.communicates else 0
+        tag = world.begin(digest, what, _CALL_DEPTH) if self.communicates else 0
         try:
             binding.run(storages, tag, failures)
         except BaseException as error:
@@ -70,8 +72,8 @@ class Executable:
         results: list[Any] = [None] * len(self._program.outputs)
         for index in self._small:
             results[index] = binding.small_result(index, storages)
-        for (index, view), storage in zip(self._large, large):
-            results[index] = backend.array_of(storage, view.shape, view.dtype)
+        for (index, view), storage in zip(self._large, large) if large else ():
+            results[index] = self._backend.array_of(storage, view.shape, view.dtype)
         self._arenas.release(arena)
         self._idle.append(binding)
         return results
@@ -84,6 +86,9 @@ class Executable:
         binding.run_turns(carries, slots, turns, tag, failures, self._announce)
         self._arenas.release(arena)
         self._idle.append(binding)
+
+    def _allocate_large(self) -> list[Storage]:
+        return [self._backend.allocate(view.buffer.nbytes) for _, view in self._large]
 
     def _announce(self) -> None:
         if watchers:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Container
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ from mpipar._transforms.guards import tensor_signature
 from mpipar._transforms.journal import Cell
 from mpipar._transforms.python_state import Access, PythonState
 from mpipar._transforms.tracing import Trace
+
+_digest_of, _storage_of = attrgetter("digest"), attrgetter("storage")
 
 
 class Place(NamedTuple):
@@ -153,7 +156,7 @@ class Compiled:
     def _read_cells(self, cells: list[Cell], state: PythonState) -> None:
         self.inputs: list[Value] = []
         self._reads: list[tuple[Any, int, str, Any, bool]] = []
-        self._settings: list[tuple[Place, Any]] = []
+        self._settings: list[tuple[Any, int, str, Any]] = []
         self._writes: list[tuple[Place, Value, int | None]] = []
         self._resets: list[tuple[Place, Any]] = []
         self._donated: dict[int, int] = {}
@@ -171,7 +174,7 @@ class Compiled:
                 self.inputs.append(seen)
                 self._reads.append((*place, seen.type, seen.tracked))
             else:
-                self._settings.append((place, seen))
+                self._settings.append((*place, seen))
             if final is not seen and isinstance(final, Value):
                 if index is not None:
                     self._donated[len(self._writes)] = index
@@ -212,15 +215,15 @@ class Compiled:
         """Whether the trace is valid for a call. `found` has the call's roots, and gets what the guards find."""
         if not self.guards.match(found):
             return False
-        identities = {id(found[position]) for position in self._distinct}
+        identities = set(map(id, map(found.__getitem__, self._distinct)))
         if len(identities) < len(self._distinct) or not self._direct.isdisjoint(identities):
             return False
         return not self._aliases or all(found[first] is found[second] for first, second in self._aliases)
 
     def inputs_for(self, found: list[Any]) -> list[Value] | None:
         """The inputs of a call that `matches`, or None if a tensor has changed in a way that needs a new trace."""
-        for place, seen in self._settings:
-            present = getattr(place.of(found), place.attribute)
+        for holder, position, attribute, seen in self._settings:
+            present = getattr(found[position] if holder is None else holder, attribute)
             if present is not seen and present != seen:
                 return None
         values = []
@@ -237,7 +240,8 @@ class Compiled:
         """Why the trace is not valid for a call with these roots."""
         if not self.guards.match(found):
             return self.guards.failure(found)
-        for place, seen in self._settings:
+        for *where, seen in self._settings:
+            place = Place(*where)
             if getattr(place.of(found), place.attribute, None) != seen:
                 owner = type(place.of(found)).__name__
                 return "which gradients exist" if place.attribute == "_grad" else f"a setting of a {owner}"
@@ -245,15 +249,14 @@ class Compiled:
 
     def run(self, found: list[Any], values: list[Value], is_alone: bool) -> list[Value]:
         """Run, write the tensors' state back, and return the results. Unless it `is_alone`, another run reads state."""
-        executable = self._executable
         for place, _, index in self._writes:
             if index is not None:
                 value = values[index]
                 if type(value) is not ResidentValue or value.storage.sharers or not is_alone:
                     values[index] = copy_on_write(value)
                     setattr(place.of(found), place.attribute, values[index])
-        digest = hash((self._fingerprint, *[value.digest for value in values]))
-        arrays = executable.run([value.storage for value in values], digest, self._what)
+        digest = hash((self._fingerprint, *map(_digest_of, values)))
+        arrays = self._executable.run(map(_storage_of, values), digest, self._what)
         for number, (place, final, index) in enumerate(self._writes):
             if index is None:
                 value = Value(final.type, arrays[number])
@@ -261,8 +264,10 @@ class Compiled:
             else:
                 value = values[index]
             value.digest, value.role = digest + number, final.role
-            if final.tracked or value.tracked:
-                value.tracked, value.owner = final.tracked, weakref.ref(place.of(found)) if final.tracked else None
+            if final.tracked:
+                value.tracked, value.owner = True, weakref.ref(place.of(found))
+            elif value.tracked:
+                value.tracked, value.owner = False, None
         for place, final in self._resets:
             setattr(place.of(found), place.attribute, final)
         results = []
