@@ -102,6 +102,7 @@ class Compiled:
         """From the state and arguments that it reads, to the state that it writes and then its results."""
         partitioned = trace.partitioned_graph(self.inputs, outputs)
         self._compilation = Compilation(partitioned, selected.backend, trace.grid.size, self._donated)
+        trace.journal.cells.clear()  # the graph is cyclic, and would keep the tensors until the next full collection
         self._rank, self._what = trace.rank, f"a call of the jitted function {name}"
 
     def _read_outputs(self, trace: Trace, state: PythonState, returned: Any) -> dict[int, int]:
@@ -240,8 +241,8 @@ class Compiled:
         """Why the trace is not valid for a call with these roots."""
         if not self.guards.match(found):
             return self.guards.failure(found)
-        for *where, seen in self._settings:
-            place = Place(*where)
+        for holder, position, attribute, seen in self._settings:
+            place = Place(holder, position, attribute)
             if getattr(place.of(found), place.attribute, None) != seen:
                 owner = type(place.of(found)).__name__
                 return "which gradients exist" if place.attribute == "_grad" else f"a setting of a {owner}"

@@ -326,7 +326,10 @@ def test_augmented_assignment_writes_to_leaves_under_no_grad_only(run):
     assert all(x.requires_grad for x in leaves)
 
 
-def test_the_cache_keeps_no_model_alive():
+def test_the_cache_keeps_no_model_alive(request):
+    gc.disable()  # or an earlier collection may do half of the work
+    request.addfinalizer(gc.enable)
+
     class Net(mp.nn.Linear):
         @mp.jit
         def step(self, x):
@@ -338,7 +341,7 @@ def test_the_cache_keeps_no_model_alive():
     model.step(rows([[1, 2]]))
     alive = [weakref.ref(x) for x in (model, model.weight, *model.optimizer.state_dict().values())]
     del model
-    gc.collect(), gc.collect()
+    gc.collect()
     assert not any(reference() is not None for reference in alive)
 
 
