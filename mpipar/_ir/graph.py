@@ -76,7 +76,7 @@ class Value:
     transient = False
     """Whether the backward pass computes it again instead of keeping it."""
     owner: Callable[[], Any] | None = None
-    """For a leaf, a weak reference to the Tensor whose `.grad` it feeds."""
+    """For a leaf, a weak reference to the Tensor whose `.grad` it feeds. Its copy on a stage has it too."""
     trace: Engine | None = None
     """The engine that recorded it, if it has no data."""
     digest = 0

@@ -46,7 +46,7 @@ def backward(output: Tensor, cotangent: Operand = None) -> None:
                 "backward under jit reached a tensor that was computed outside; compute it inside the jitted "
                 "function, detach() it, or call backward outside"
             )
-        leaf = x.owner and x.owner()
+        leaf = x.owner() if x.owner and x.is_leaf else None
         if leaf is not None:
             leaves[x] = leaf
     now.engine.differentiated = True

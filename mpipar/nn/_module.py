@@ -7,14 +7,13 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Role
-from mpipar._partition.layouts import sent_to_stage
-from mpipar._sharding.grid import Grid, contains
+from mpipar._sharding.grid import Grid
 from mpipar._tensor.distribute import tensor
 from mpipar._tensor.operands import Operand
 from mpipar._tensor.state import assign_all
-from mpipar._tensor.tensor import Tensor, as_leaf, read, wrap
+from mpipar._tensor.tensor import Tensor, as_leaf
 from mpipar._transforms.interception import Stateful
-from mpipar._transforms.trees import substituted
+from mpipar._transforms.stages import lent_to
 from mpipar._transforms.wrappers import unwrapped
 
 SomeModule = TypeVar("SomeModule", bound="Module")
@@ -49,7 +48,7 @@ class Module(Stateful):
         stage = self._stage
         if stage is None or stage is now.stage:
             return self.forward(*args, **kwargs)
-        with substituted((args, kwargs), lambda x: _sent_to(stage, x)) as (args, kwargs), setting(stage=stage):
+        with lent_to(stage, (args, kwargs)), setting(stage=stage):
             return self.forward(*args, **kwargs)
 
     @property
@@ -151,9 +150,3 @@ def _distinct(root: Module, kind: type) -> Iterator[tuple[str, Any]]:
         if isinstance(item, kind):
             first.setdefault(id(item), (path, item))
     return iter(first.values())
-
-
-def _sent_to(stage: Grid, x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return x
-    return x if contains(stage, x._value.type.layout.grid) else wrap(sent_to_stage(read(x), stage))
