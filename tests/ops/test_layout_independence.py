@@ -22,15 +22,16 @@ LOOK = re.compile(r".*\b(type\.layout|placements|mesh|local|local_shape|local_sl
 def test_no_operator_reads_the_layout_of_a_tensor():
     found = {
         (path.relative_to(PACKAGE).as_posix(), function.name)
-        for folder in ("_ops", "nn", "optim", "models")
-        for path in (PACKAGE / folder).glob("*.py")
+        for files in ("_ops/*.py", "nn/*.py", "optim/*.py", "models/*.py", "_transforms/stages.py")
+        for path in PACKAGE.glob(files)
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef)
         for node in ast.walk(function)
         if isinstance(node, ast.Attribute) and LOOK.fullmatch(ast.unparse(node))
     }
     pins = {("_ops/draws.py", "stretched"), ("_ops/draws.py", "between")}  # the type that `mesh=` asked for
-    assert found == pins | {("nn/_module.py", "_sent_to")}  # it only saves a request, as the next test shows
+    # A stage looks to save a request, as the next test shows, and to send back what it wrote.
+    assert found == pins | {("_transforms/stages.py", name) for name in ("lent_to", "lend", "_lent")}
 
 
 @pytest.mark.mpi
