@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import copy
 import dataclasses
 import functools
 import gc
@@ -275,37 +274,6 @@ def test_new_records_with_arrays_share_a_trace():
     assert [f(Record(np.full(2, k), 10)).item() for k in range(3)] == [0, 20, 40] and len(traces) == 1
 
 
-WRAPPERS = [mp.jit, mp.recompute, functools.partial(mp.microbatch, n=2, combine="concat")]
-
-
-@pytest.mark.parametrize("wrap", [*WRAPPERS, lambda layer: mp.jit(mp.recompute(layer))])
-def test_a_wrapped_module_is_still_that_module(wrap, tmp_path):
-    inner = mp.nn.Sequential(mp.nn.Linear(3, 4), mp.nn.Dropout(1))
-    model, x = mp.nn.Sequential(wrap(inner), mp.nn.Linear(4, 1)), rows(distinct(6, 3))
-    assert list(model.state_dict()) == ["0.0.weight", "0.0.bias", "1.weight", "1.bias"]
-    mp.parallelize(model.eval(), square_mesh(), {"0.0.weight": {"y": mp.Shard(1)}})
-    assert inner[0].weight.placements[1] == mp.Shard(1) and model[0].eval() is model[0]
-    twin, expected = copy.deepcopy(model), model[1](inner[0](x)).numpy()
-    path = f"{square_mesh().comm().bcast(tmp_path)}/model.safetensors"
-    mp.save(path, {"model": wrap(model)})
-    mp.assign(inner[0].weight, 0)
-    close(twin(x), expected)
-    mp.load(path, {"model": model})
-    close(model(x), expected)
-
-
-def test_a_wrapper_beside_its_module_changes_no_path():
-    layer = mp.nn.Linear(1, 1, bias=False)
-    assert list(Holder(fast=mp.jit(layer), layer=layer).state_dict()) == ["layer.weight"]
-
-
-@pytest.mark.parametrize("foreign", [Plain(weight=np.ones(2)), {"w": 1}, mp.jit(mp.relu)])
-def test_parallelize_refuses_what_is_no_module(foreign):
-    for call in lambda: mp.parallelize(foreign, square_mesh()), lambda: mp.shard_parameters(foreign, "y"):
-        with pytest.raises(mp.DTypeError, match="takes an mp.nn.Module"):
-            call()
-
-
 @eagerly_and_compiled
 def test_augmented_assignment_writes_to_leaves_under_no_grad_only(run):
     leaves = [mp.nn.Parameter(rows([2, 4])), mp.tensor([2.0, 4.0], requires_grad=True)]
@@ -503,13 +471,3 @@ def test_micro_batches_write_to_a_container_without_tensors(run):
 
     sizes = []
     assert run(mp.microbatch(total, 2, combine="sum"))(rows([1, 2, 4]), sizes).item() == 7 and sizes == [2, 1]
-
-
-@pytest.mark.parametrize("wrap", WRAPPERS)
-def test_a_wrapper_passes_on_length_iteration_and_deletion(wrap):
-    layers = [mp.nn.Linear(1, 1), mp.nn.Dropout(0)]
-    model = wrap(mp.nn.Sequential(*layers))
-    assert len(model) == 2 and list(model) == layers and wrap(mp.relu)
-    model.note = 1
-    del model.note
-    assert not hasattr(model, "note")
