@@ -1,5 +1,7 @@
 """The compiled kernels against NumPy, at the edges of their number formats and tiles."""
 
+import math
+
 import numpy as np
 import pytest
 from jobs import run_script
@@ -23,6 +25,7 @@ def test_vectorised_functions_are_within_a_few_units_of_the_last_place():
         mp.exp: np.exp,
         mp.log: np.log,
         mp.tanh: np.tanh,
+        mp.erf: np.vectorize(math.erf),
         mp.sqrt: np.sqrt,
         mp.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
     }

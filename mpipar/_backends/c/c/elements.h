@@ -14,47 +14,52 @@ INLINE u32 to_bits(float value) { union { float value; u32 bits; } x = {value}; 
 #define ERF(x) _Generic((x), float: erf_float(x), default: __builtin_erf(x))
 #define TANH(x) _Generic((x), float: tanh_float(x), default: __builtin_tanh(x))
 
-/* Splits x into k ln 2 + r with |r| <= ln 2 / 2, and returns e^r - 1 by its Taylor series. */
-INLINE float exp_remainder(float x, i32 *k) {
-    const float rounder = 0x1.8p23f;
+/* Polynomials are summed in pairs of terms, since a loop over them waits for the longest chain of operations. */
+
+/* Splits x into k ln 2 + r with |r| <= ln 2 / 2, and returns e^r - 1. The low bits of `exponent` are k + bias. */
+INLINE float exp_remainder(float x, int bias, u32 *exponent) {
+    const float rounder = 0x1.8p23f + bias;
     float shifted = FMA(x, 0x1.715476p0f, rounder), whole = shifted - rounder;
-    float r = FMA(whole, -0x1.7f7d1cp-20f, FMA(whole, -0x1.62e4p-1f, x));
-    *k = (i32)(to_bits(shifted) - to_bits(rounder));
-    float series = FMA(FMA(FMA(FMA(FMA(1.f / 5040, r, 1.f / 720), r, 1.f / 120), r, 1.f / 24), r, 1.f / 6), r, .5f);
-    return FMA(series, r * r, r);
+    float r = FMA(whole, -0x1.7f7d1cp-20f, FMA(whole, -0x1.62e4p-1f, x)), square = r * r;
+    float high = FMA(0.0013869968f, square, FMA(0.008366252f, r, 0.041667443f));
+    *exponent = to_bits(shifted);
+    return FMA(FMA(high, square, FMA(0.16666546f, r, 0.49999997f)), square, r);
 }
 
-INLINE float power_of_two(i32 k) { return from_bits((u32)(k + 127) << 23); }
+/* Bits are masked where a conditional would do, since gcc turns each of those into several selections. */
+INLINE float only_if(int condition, float x) { return from_bits(to_bits(x) & -condition); }
 
 /* Two scalings, so that results near the overflow and subnormal ones are right. Where the result is 0, as behind
    a mask, it is chosen and not computed: an underflow takes some processors a hundred cycles. */
 INLINE float exp_float(float x) {
-    i32 k;
-    float bounded = x < -104.f ? 0.f : x > 89.f ? 89.f : x;
-    float near = exp_remainder(bounded, &k) + 1.f;
-    float result = near * power_of_two(k >> 1) * power_of_two(k - (k >> 1));
-    return x < -104.f ? 0.f : result;
+    u32 exponent;
+    const int is_far = __builtin_fabsf(x) > 104.f;
+    float near = exp_remainder(only_if(!is_far, x), 2 * 127, &exponent);
+    u32 half = exponent << 22 & 0xff800000u;
+    float rest = is_far ? only_if(x > 0.f, INF) : from_bits((exponent << 23) - half);
+    return FMA(near, from_bits(half), from_bits(half)) * rest;
 }
 
-/* (e^2x - 1) / (e^2x + 1), with the numerator formed without cancellation. */
+/* e^x - 1 without cancellation, for |x| < 87. */
+INLINE float exp_less_one(float x) {
+    u32 exponent;
+    float near = exp_remainder(x, 127, &exponent), scale = from_bits(exponent << 23);
+    return FMA(near, scale, scale - 1.f);
+}
+
+INLINE float size_up_to(float x, float most) { return __builtin_fabsf(x) > most ? most : __builtin_fabsf(x); }
+
 INLINE float tanh_float(float x) {
-    i32 k;
-    float size = __builtin_fabsf(x), bounded = size > 10.f ? 10.f : size;
-    float near = exp_remainder(bounded + bounded, &k), scale = power_of_two(k);
-    float less_one = FMA(near, scale, scale - 1.f);
+    float less_one = exp_less_one(2.f * size_up_to(x, 10.f));
     return __builtin_copysignf(less_one / (less_one + 2.f), x);
 }
 
-/* Minimax polynomials: for erf(x) / x - 1 in x^2 below 1, and for ln(1 - erf(x)) from there to 4, where erf is 1. */
+/* A minimax polynomial for ln(1 - erf(s)) / s + 1, up to 4, where erf is 1. */
 INLINE float erf_float(float x) {
-    i32 k;
-    float size = __builtin_fabsf(x), square = x * x, past = (size > 4.f ? 4.f : size) - 1.f;
-    float near = FMA(FMA(FMA(7.8538105e-05f, square, -0.000801018f), square, 0.0051883264f), square, -0.026853811f);
-    near = FMA(FMA(FMA(near, square, 0.112835854f), square, -0.37612626f), square, 0.12837917f);
-    float far = FMA(FMA(FMA(0.00018638087f, past, -0.0018293902f), past, 0.009895471f), past, -0.041503504f);
-    far = FMA(FMA(FMA(far, past, -0.8431176f), past, -2.638967f), past, -1.8496056f);
-    float rest = exp_remainder(far, &k), scale = power_of_two(k);
-    return size < 1.f ? FMA(near, x, x) : __builtin_copysignf(1.f - FMA(rest, scale, scale), x);
+    float s = size_up_to(x, 4.f), square = s * s;
+    float high = FMA(FMA(-3.9423434e-05f, s, 0.00037297126f), square, FMA(-0.0012327385f, s, -0.0002271522f));
+    float series = FMA(FMA(high, square, FMA(0.01933359f, s, -0.102817394f)), square, FMA(-0.63661623f, s, -0.12837921f));
+    return __builtin_copysignf(exp_less_one(FMA(series, s, -s)), x);
 }
 
 /* With x = 2^k m and m near 1, ln m = 2 artanh((m - 1) / (m + 1)). */
