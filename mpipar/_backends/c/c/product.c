@@ -35,13 +35,14 @@ INLINE result from_result(result c, i64 i, i64 j) {
 /* Copies a transposed A, whose terms lie a page or so apart and would evict each other from the cache, into strips of
    [depth][TILE_ROWS]. */
 static void pack_strips(matrix a, i64 rows, i64 inner, word *to) {
-    enum { VECTORS = (TILE_ROWS + WORDS - 1) / WORDS, READ = VECTORS * WORDS, TOGETHER = 16 };
+    enum { VECTORS = (TILE_ROWS + WORDS - 1) / WORDS, READ = VECTORS * WORDS, TOGETHER = 8 };
     const i64 depth = words_for(inner), full = inner / PER_WORD, stride = depth * TILE_ROWS + READ;
     const i64 quick = rows < READ ? 0 : (rows - READ) / TILE_ROWS + 1;
     for (i64 first = 0; first < full; first += TOGETHER)
         for (i64 s = 0; s < quick; s++)
             for (i64 k = first; k < smaller(first + TOGETHER, full); k++)
                 UNROLL for (int v = 0; v < READ; v += WORDS) { /* what is written too far is overwritten by the next */
+                    UNROLL for (int i = 0; i < PER_WORD; i++) prefetch(a, s * TILE_ROWS + v, (k + TOGETHER) * PER_WORD + i);
                     const words x = words_across(a.data, k * PER_WORD * a.column + s * TILE_ROWS + v, a.column, a.is_half);
                     __builtin_memcpy(to + s * stride + k * TILE_ROWS + v, &x, sizeof(word) * (WORDS < 8 ? WORDS : 8));
                 }

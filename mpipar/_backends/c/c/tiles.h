@@ -78,6 +78,9 @@ INLINE matrix from_element(matrix m, i64 i, i64 j) {
 }
 INLINE matrix transposed(matrix m) { return (matrix){m.data, m.column, m.row, m.is_half}; }
 
+/* Packing reads many rows side by side, which the processor's own prefetchers do not follow. */
+INLINE void prefetch(matrix m, i64 i, i64 j) { __builtin_prefetch(from_element(m, i, j).data); }
+
 INLINE real load_real(const void *data, i64 at, int is_half) {
     return is_half ? from_bfloat16(((u16 *)data)[at]) : ((real *)data)[at];
 }
@@ -171,6 +174,20 @@ INLINE words words_along(const void *data, i64 at, int is_half) {
 
 INLINE void transpose_words(words x[WORDS]) {
     words y[WORDS];
+#if LANES == 8 && WORDS == 8 /* a shuffle is one instruction only within the halves of a vector, or of whole halves */
+    UNROLL for (int round = 0; round < 2; round++) {
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            const int from = i / 4 * 4 + i % 4 / 2;
+            y[i] = SHUFFLE_WORDS(x[from], x[from + 2], 0, 8, 1, 9, 4, 12, 5, 13);
+            y[i + 1] = SHUFFLE_WORDS(x[from], x[from + 2], 2, 10, 3, 11, 6, 14, 7, 15);
+        }
+        UNROLL for (int i = 0; i < 8; i++) x[i] = y[i];
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        x[i] = SHUFFLE_WORDS(y[i], y[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        x[i + 4] = SHUFFLE_WORDS(y[i], y[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#else
     UNROLL for (int round = 1; round < WORDS; round *= 2) {
         UNROLL for (int i = 0; i < WORDS / 2; i++) {
             y[2 * i] = SHUFFLE_WORDS(x[i], x[i + WORDS / 2], ZIP_WORDS_LOW);
@@ -178,6 +195,7 @@ INLINE void transpose_words(words x[WORDS]) {
         }
         UNROLL for (int i = 0; i < WORDS; i++) x[i] = y[i];
     }
+#endif
 }
 
 /* ---- Packing ---- */
@@ -220,7 +238,10 @@ INLINE void pack_typed(const matrix b, const int is_half, i64 inner, i64 columns
             if (v + WORDS <= count && b.row == 1)
                 for (; k + WORDS <= full; k += WORDS) {
                     words square[WORDS];
-                    UNROLL for (int i = 0; i < WORDS; i++) square[i] = words_along(from.data, i * b.column + k * PER_WORD, is_half);
+                    UNROLL for (int i = 0; i < WORDS; i++) {
+                        square[i] = words_along(from.data, i * b.column + k * PER_WORD, is_half);
+                        prefetch(from, k * PER_WORD, i + WORDS);
+                    }
                     transpose_words(square);
                     UNROLL for (int i = 0; i < WORDS; i++) WORDS_AT(to + (k + i) * width) = square[i];
                 }
@@ -311,7 +332,7 @@ INLINE void tile(const int rows, const int vectors, const strip *x, const word *
     for (i64 s = 0; s < segments; s++) {
         i64 at = walk->starts ? walk->starts[s] : 0;
         const word *b = walk->starts ? panel + walk->places[s] * b_step : panel;
-        for (i64 k = walk->length; k > 0; k--, at += step, b += b_step) {
+        _Pragma("GCC unroll 4") for (i64 k = walk->length; k > 0; k--, at += step, b += b_step) {
             __asm__("" : "+r"(at)); /* one index for all rows, and not a pointer each to advance */
             words row[WIDE];
             UNROLL for (int v = 0; v < vectors; v++) row[v] = WORDS_AT(b + v * WORDS);
