@@ -169,8 +169,10 @@ static void store_row(const head *h, int array, i64 at, const real *from, i64 wi
     real *to = (real *)h->arrays[array] + at;
     const i64 step = h->strides[array][2];
     i64 j = 0;
-    for (; step == 1 && j + WORDS <= width; j += WORDS)
+    for (; step == 1 && j + WORDS <= width; j += WORDS) {
+        prefetch(matrix_at(h, array, at), ROWS_AHEAD, j);
         REALS(to + j) = REALS(from + j) * factor + (adds ? REALS(to + j) : (reals){0});
+    }
     for (; j < width; j++) to[j * step] = from[j] * factor + (adds ? to[j * step] : 0);
 }
 
@@ -426,8 +428,10 @@ static void recall_rows(const head *h, block *b) {
                 b->top[j] = statistics[0], b->share[j] = statistics[h->strides[STATISTICS][2]];
                 real rest = 0;
                 i64 d = 0;
-                for (; g.column == 1 && out.column == 1 && d + WORDS <= width; d += WORDS)
+                for (; g.column == 1 && out.column == 1 && d + WORDS <= width; d += WORDS) {
+                    prefetch(out, ROWS_AHEAD, d);
                     sum += load_reals(g.data, d, g.is_half) * load_reals(out.data, d, 0);
+                }
                 for (; d < width; d++) rest += load_real(g.data, d * g.column, g.is_half) * load_real(out.data, d * out.column, 0);
                 sum += (reals){rest};
             }

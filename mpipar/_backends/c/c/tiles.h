@@ -78,7 +78,8 @@ INLINE matrix from_element(matrix m, i64 i, i64 j) {
 }
 INLINE matrix transposed(matrix m) { return (matrix){m.data, m.column, m.row, m.is_half}; }
 
-/* Packing reads many rows side by side, which the processor's own prefetchers do not follow. */
+/* The processor's own prefetchers do not follow short rows that lie far apart, nor many rows side by side. */
+#define ROWS_AHEAD 8
 INLINE void prefetch(matrix m, i64 i, i64 j) { __builtin_prefetch(from_element(m, i, j).data); }
 
 INLINE real load_real(const void *data, i64 at, int is_half) {
@@ -261,8 +262,10 @@ static __attribute__((noinline)) void pack(matrix b, i64 inner, i64 columns, wor
 static __attribute__((noinline)) void pack_rows(matrix a, i64 rows, i64 inner, word *to, i64 stride) {
     const i64 whole = a.column == 1 ? inner / (WORDS * PER_WORD) * WORDS : 0;
     for (i64 i = 0; i < rows; i++)
-        for (i64 k = 0; k < whole; k += WORDS)
+        for (i64 k = 0; k < whole; k += WORDS) {
+            prefetch(a, i + ROWS_AHEAD, k * PER_WORD);
             WORDS_AT(to + i * stride + k) = words_along(a.data, i * a.row + k * PER_WORD, a.is_half);
+        }
     const matrix b = transposed(a);
     if (whole * PER_WORD < inner) pack_singly(&b, inner, whole, rows, rows, to, 1, stride);
 }
@@ -296,6 +299,7 @@ typedef struct {
     void *c[TILE_ROWS];
     const real *d[TILE_ROWS];
     int is_half;
+    i64 panel_step; /* in the right operand */
 } strip;
 
 INLINE reals multiply_add(reals sum, words a, words b) {
@@ -317,25 +321,37 @@ INLINE words repeated(const word *a) {
 #endif
 }
 
+/* Keeps a vector in its register. In a low tile gcc would load it again for each row, at half the speed. */
+#if defined __aarch64__
+#define HELD(x) __asm__("" : "+w"(x))
+#elif defined __x86_64__
+#define HELD(x) __asm__("" : "+v"(x))
+#else
+#define HELD(x)
+#endif
+
 /* Columns `j` and on of a strip, from a panel whose rows lie `b_step` apart. */
-INLINE void tile(const int rows, const int vectors, const strip *x, const word *panel, i64 b_step, i64 j) {
+INLINE void tile(const int rows, const int vectors, const strip *x, const word *a[], const word *panel, i64 b_step, i64 j) {
     const left *walk = x->walk;
+    const int is_half = sizeof(real) == 4 && x->is_half;
     const i64 step = walk->step, segments = walk->starts ? walk->segments : 1;
-    const word *a[TILE_ROWS];
     reals sums[TILE_ROWS][WIDE];
     UNROLL for (int r = 0; r < rows; r++) {
-        a[r] = x->a[r];
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (reals){0};
-        const char *c = advanced(x->c[r], j, x->is_half);
+        const char *c = advanced(x->c[r], j, is_half);
         UNROLL for (int line = 0; line < vectors * 4 * LANES; line += 64) __builtin_prefetch(c + line, 1);
     }
     for (i64 s = 0; s < segments; s++) {
         i64 at = walk->starts ? walk->starts[s] : 0;
         const word *b = walk->starts ? panel + walk->places[s] * b_step : panel;
-        _Pragma("GCC unroll 4") for (i64 k = walk->length; k > 0; k--, at += step, b += b_step) {
+        for (i64 k = walk->length; k > 0; k--, at += step, b += b_step) {
             __asm__("" : "+r"(at)); /* one index for all rows, and not a pointer each to advance */
             words row[WIDE];
-            UNROLL for (int v = 0; v < vectors; v++) row[v] = WORDS_AT(b + v * WORDS);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                words loaded = WORDS_AT(b + v * WORDS);
+                if (rows > 1) HELD(loaded);
+                row[v] = loaded;
+            }
             UNROLL for (int r = 0; r < rows; r++) {
                 const words factor = repeated(a[r] + at);
                 UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(sums[r][v], factor, row[v]);
@@ -344,7 +360,7 @@ INLINE void tile(const int rows, const int vectors, const strip *x, const word *
     }
     if (x->d[0]) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] += REALS(x->d[r] + j + v * WORDS);
-    if (sizeof(real) == 4 && x->is_half) UNROLL for (int r = 0; r < rows; r++) {
+    if (is_half) UNROLL for (int r = 0; r < rows; r++) {
         void *c = x->c[r];
         UNROLL for (int v = 0; v < vectors; v++) store_reals(c, j + v * WORDS, 1, sums[r][v]);
     }
@@ -354,13 +370,30 @@ INLINE void tile(const int rows, const int vectors, const strip *x, const word *
     }
 }
 
-typedef void tile_function(const strip *x, const word *b, i64 b_step, i64 j);
-#define TILE(rows, vectors) \
-    static void tile_##rows##_##vectors(const strip *x, const word *b, i64 b_step, i64 j) { tile(rows, vectors, x, b, b_step, j); }
-#define TILES(rows) TILE(rows, 1) TILE(rows, 2) TILE(rows, WIDE)
-#define TILE_ROW(rows) {tile_##rows##_1, tile_##rows##_2, tile_##rows##_WIDE}
+/* The tiles from column `j` up to `stop`, the first from the panel `b`. A call for each would cost a tenth of a short sum. */
+INLINE void tiles_of_strip(const int rows, const int vectors, const strip *x, const word *b, i64 b_step, i64 j, i64 stop) {
+    const word *a[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) a[r] = x->a[r];
+    do {
+        __asm__("" : "+r"(j), "+r"(x)); /* what is needed once in a tile must leave the registers to its loop */
+        tile(rows, vectors, x, a, b, b_step, j);
+    } while (b += x->panel_step, vectors == WIDE && (j += PANEL) < stop);
+}
+
+typedef void tile_function(const strip *x, const word *b, i64 b_step, i64 j, i64 stop);
+#define TILE(rows, vectors)                                                                          \
+    static void tile_##rows##_##vectors(const strip *x, const word *b, i64 b_step, i64 j, i64 stop) { \
+        tiles_of_strip(rows, vectors, x, b, b_step, j, stop);                                        \
+    }
+#if WIDE == 4
+#define TILES(rows) TILE(rows, 1) TILE(rows, 2) TILE(rows, 4)
+#define TILE_ROW(rows) {tile_##rows##_1, tile_##rows##_2, tile_##rows##_4}
+#else
+#define TILES(rows) TILE(rows, 1) TILE(rows, 2)
+#define TILE_ROW(rows) {tile_##rows##_1, tile_##rows##_2}
+#endif
 TILES(1) TILES(2) TILES(4) TILES(6)
-static tile_function *const tiles[4][3] = {TILE_ROW(1), TILE_ROW(2), TILE_ROW(4), TILE_ROW(6)};
+static tile_function *const tiles[4][3] = {TILE_ROW(1), TILE_ROW(2), TILE_ROW(4), TILE_ROW(6)}; /* by rows and vectors, halved */
 
 /* A tile that is wider than the `count` columns which are left goes through a buffer. */
 static COLD void edge_tile(tile_function *multiply, const strip *x, i64 rows, const word *b, i64 b_step, i64 j, i64 count) {
@@ -368,7 +401,7 @@ static COLD void edge_tile(tile_function *multiply, const strip *x, i64 rows, co
     strip y = *x;
     y.d[0] = 0, y.is_half = 0;
     for (i64 r = 0; r < rows; r++) y.c[r] = sums[r];
-    multiply(&y, b, b_step, 0);
+    multiply(&y, b, b_step, 0, 0);
     for (i64 r = 0; r < rows; r++) {
         i64 v = 0;
         for (; v + WORDS <= count; v += WORDS) {
@@ -384,7 +417,8 @@ static COLD void edge_tile(tile_function *multiply, const strip *x, i64 rows, co
 static __attribute__((noinline)) void multiply_panels(const left *a, const word *b, i64 b_column, i64 b_step, i64 rows,
                                                       i64 columns, const result *c) {
     strip x;
-    x.walk = a, x.is_half = c->is_half;
+    const i64 whole = columns / PANEL * PANEL, count = columns - whole, width = tile_width(count);
+    x.walk = a, x.is_half = c->is_half, x.panel_step = PANEL * b_column;
     for (i64 i = 0; i < rows;) {
         const i64 rest = rows - i, kind = rest == 8 ? 2 : smaller(rest / 2, 3), height = kind ? 2 * kind : 1;
         for (i64 r = 0; r < height; r++, i++) {
@@ -393,12 +427,10 @@ static __attribute__((noinline)) void multiply_panels(const left *a, const word 
             const i64 added = c->rows && c->addend_row ? c->rows[i] : i * c->addend_row;
             x.d[r] = c->addend == c->data ? x.c[r] : c->addend ? c->addend + added : 0;
         }
-        for (i64 j = 0; j < columns; j += PANEL) {
-            const i64 count = smaller(PANEL, columns - j), width = tile_width(count);
-            tile_function *multiply = tiles[kind][width == PANEL ? 2 : width / WORDS - 1];
-            if (count == width) multiply(&x, b + j * b_column, b_step ? b_step : width, j);
-            else edge_tile(multiply, &x, height, b + j * b_column, b_step ? b_step : width, j, count);
-        }
+        if (whole) tiles[kind][WIDE / 2](&x, b, b_step ? b_step : PANEL, 0, whole);
+        tile_function *last = tiles[kind][width / WORDS / 2];
+        if (count == width) last(&x, b + whole * b_column, b_step ? b_step : width, whole, columns);
+        else if (count) edge_tile(last, &x, height, b + whole * b_column, b_step ? b_step : width, whole, count);
     }
 }
 
