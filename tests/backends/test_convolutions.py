@@ -8,6 +8,7 @@ from oracles import close
 
 import mpipar as mp
 from mpipar._backends.c import processor
+from mpipar._backends.c.library import Library
 
 RNG = np.random.default_rng(0)
 
@@ -25,6 +26,10 @@ CONVOLUTIONS = {
     "depthwise": ((3, 117, 11, 12), (117, 1, 3, 3), {"groups": 117, "padding": 1, "stride": (1, 2)}),
     "narrow depthwise": ((2, 3, 9, 8), (3, 1, 5, 4), {"groups": 3, "padding": 2}),
     "signal": ((1, 14, 40_001), (6, 14, 5), {"padding": 2}),
+    "patches": ((3, 48, 13, 10), (80, 48, 3, 3), {"padding": 1}),
+    "patches in blocks": ((2, 144, 12, 15), (272, 144, 3, 3), {"padding": (0, 2)}),
+    "patches of padding": ((2, 32, 9, 10), (32, 32, 3, 3), {"padding": (4, 3)}),
+    "many patches": ((3, 32, 110, 112), (32, 32, 3, 3), {}),
     "volume": ((3, 20, 5, 9, 7), (18, 20, 3, 2, 3), {"padding": 1, "stride": (1, 2, 1)}),
 }
 
@@ -71,9 +76,9 @@ def test_threads_share_images_pixels_or_columns(name, threads):
         check(name, mp.float32)
 
 
-@pytest.mark.parametrize("groups", [1, 2, 20])
-def test_a_bias_or_a_residual_is_added_as_the_result_is_written(groups):
-    x, w, b = normal(2, 20, 6, 5), normal(20, 20 // groups, 3, 3), normal(20)
+@pytest.mark.parametrize("channels, groups", [(20, 1), (20, 2), (20, 20), (48, 1)])
+def test_a_bias_or_a_residual_is_added_as_the_result_is_written(channels, groups):
+    x, w, b = normal(3, channels, 10, 7), normal(channels, channels // groups, 3, 3), normal(channels)
 
     @mp.jit
     def residual(x, w, b):
@@ -87,12 +92,46 @@ def test_a_bias_or_a_residual_is_added_as_the_result_is_written(groups):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["stem", "grouped", "depthwise"])
+@pytest.mark.parametrize("name", ["stem", "grouped", "depthwise", "patches"])
 def test_nan_and_infinity_reach_only_the_windows_that_hold_them(name):
     images, filters, options = CONVOLUTIONS[name]
     x, w = normal(*images), normal(*filters)
     x[0, 0, 0, 0], x[1, -1, -1, -1], x[-1, 1, 3, 2] = np.nan, np.inf, -np.inf
     close(mp.jit(mp.conv2d)(x, w, **options), correlated(np.float64(x), w, **options))
+
+
+def kernel_files(monkeypatch):
+    """Gives a list that grows by the file of each hand-written kernel that a plan loads."""
+    files, address = [], Library.address
+    monkeypatch.setattr(Library, "address", lambda self, x: files.append(getattr(x, "file", None)) or address(self, x))
+    return files
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_winograds_method_takes_only_the_convolutions_that_it_suits(name, monkeypatch):
+    files = kernel_files(monkeypatch)
+    check(name, mp.float32)
+    assert files.count("winograd.c") == (3 if "patches" in name or name == "small images" else 0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("value", [np.inf, 3e38])
+@pytest.mark.parametrize("spoilt", ["images", "cotangents"])
+def test_winograds_method_makes_no_nan_of_an_infinity_or_an_overflow(spoilt, value, threads):
+    x, w, g, residual = normal(3, 32, 12, 10), normal(32, 32, 3, 3) / 9, normal(3, 32, 12, 10), normal(3, 32, 12, 10)
+    other, chosen = (g, x) if spoilt == "images" else (x, g)
+    other /= 100
+    chosen[2, 5, 6, 4:6] = value
+
+    def run(x, w, g, residual):
+        result, pullback = mp.vjp(lambda x, w: 2 * residual + mp.conv2d(x, w, padding=1), x, w)
+        return result, *pullback(g)
+
+    expected = 2 * residual + correlated(np.float64(x), w, padding=1), *gradients_by_definition(x, w, g, padding=1)
+    with on_threads(threads):
+        for ours, exact in zip(mp.jit(run)(x, w, g, residual), expected, strict=True):
+            close(ours, exact)
 
 
 def test_a_block_of_a_residual_net_copies_only_its_input_and_unfolds_nothing():

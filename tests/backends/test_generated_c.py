@@ -116,6 +116,7 @@ PROGRAMS = [
     (lambda x, y: mp.concatenate([x.T, y, x.T[:, ::-2]], 1), (4, 5), (5, 1)),
     (lambda x: mp.avg_pool2d(x, 3, 2) + mp.max_pool2d(x, 3, 2), (2, 2, 5, 7)),
     (lambda x, w, v: mp.conv2d(mp.conv2d(x, w), v, padding=1, groups=3), (2, 2, 5, 4), (3, 2, 2, 2), (3, 1, 3, 3)),
+    (lambda x, w: mp.conv2d(x, w / 32, padding=1), (2, 32, 9, 10), (32, 32, 3, 3)),
 ]
 
 

@@ -21,6 +21,7 @@ PROGRAMS = [
     (lambda *qkv: mp.attention(*qkv), (2, 2, 1, 32), (2, 1, 37, 32), (2, 1, 37, 16)),
     (lambda x, w: mp.conv2d(x, w, stride=2), (3, 3, 13, 11), (21, 3, 5, 3)),
     (lambda x, w: mp.conv2d(x, w), (3, 29, 6, 7), (37, 29, 3, 2)),
+    (lambda x, w: mp.conv2d(x, w), (2, 32, 11, 12), (48, 32, 3, 3)),
     (lambda x, w: mp.conv2d(x, w, groups=23), (2, 23, 7, 6), (23, 1, 3, 3)),
     (lambda x: mp.avg_pool2d(x, 3, 2, 1), (2, 23, 7, 6)),
     (lambda x: mp.softmax(mp.gelu(x, approximate=False)) + mp.tanh(x), (5, 67)),

@@ -6,7 +6,7 @@ import numpy as np
 
 from mpipar._backends.c.attention import ATTENTION
 from mpipar._backends.c.cache import warn_if_distrusted
-from mpipar._backends.c.convolution import Convolution
+from mpipar._backends.c.convolution import CONVOLUTIONS
 from mpipar._backends.c.filter_gradient import FILTER_GRADIENT
 from mpipar._backends.c.frame import CFrame
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
@@ -35,8 +35,7 @@ class CBackend(NumpyBackend):
     patterns: Sequence[KernelPattern] = (
         Product(),
         ATTENTION,
-        Convolution(depthwise=False),
-        Convolution(depthwise=True),
+        *CONVOLUTIONS,
         FILTER_GRADIENT,
         POOLING,
         Lookup(),
@@ -84,7 +83,7 @@ class CBackend(NumpyBackend):
     def scratch_bytes(self, call: Call, rank: int) -> int:
         """What its launch asks for."""
         launch = _lower(call, rank, 1)
-        return launch.scratch_bytes if launch else 0
+        return scratch_bytes([launch]) if launch else 0
 
 
 def _pattern_of(call: Call) -> KernelPattern | None:

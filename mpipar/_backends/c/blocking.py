@@ -71,6 +71,13 @@ def _left(matrices: Matrices, mode: Mode, is_half: bool) -> Left:
     return Left.AS_IS if is_words else Left.ROWS
 
 
+def gradient_shares(blocks: int, chunks: int, threads: int) -> tuple[int, int]:
+    """The threads for blocks of a result that each sum chunks of terms, and how many share out the blocks."""
+    if blocks % threads == 0 or blocks >= 8 * threads or chunks < blocks:
+        return (min(threads, blocks),) * 2
+    return min(threads, chunks), 1
+
+
 def evenly(size: int, most: int, multiple: int) -> int:
     """The size of the fewest equal pieces that are no larger than `most`, rounded up to a multiple."""
     pieces = -(-size // most)

@@ -1,8 +1,10 @@
 """The arguments of the kernels that convolve, plain or transposed, in `convolution.c` and `depthwise.c`."""
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 
+from mpipar._backends.c import winograd
 from mpipar._backends.c.blocking import DEEPEST, evenly
 from mpipar._backends.c.boxes import channels_last, pixel_walk
 from mpipar._backends.c.epilogue import with_epilogue
@@ -23,7 +25,7 @@ _PIXELS_PER_PACKING = 4096
 """If the filters must be packed again for each chunk of images, a chunk has about this many."""
 
 
-def is_depthwise(op: Op) -> bool:
+def _is_depthwise(op: Op) -> bool:
     """Whether each channel has one filter of its own."""
     filters = by_role(MAKERS.index(op.primitive), op.operands, op.type)[FILTERS]
     return op.params["groups"] == filters.shape[0] > 1 and filters.shape[1] == 1
@@ -38,20 +40,32 @@ def depthwise_numbers(views: Sequence[View], taps: int, has_addend: bool = False
     return [*numbers, has_addend, has_addend and views[3].size > channels, tables_offset, scratch_bytes], scratch_bytes
 
 
+class Method(enum.Enum):
+    """How a convolution is computed."""
+
+    DIRECT = enum.auto()
+    DEPTHWISE = enum.auto()
+    WINOGRAD = enum.auto()
+
+
+def method_for(op: Op) -> Method:
+    """The same on all ranks. One whose blocks do not suit Winograd's method goes the direct way."""
+    return Method.DEPTHWISE if _is_depthwise(op) else Method.WINOGRAD if winograd.may_suit(op) else Method.DIRECT
+
+
 class Convolution(KernelPattern):
     """A convolution or its transpose, with its epilogue. The addend is a bias, or as large as the result."""
 
-    def __init__(self, depthwise: bool) -> None:
-        self._depthwise = depthwise
-        self.overwritable = () if depthwise else (2,)  # depthwise vectors overlap, and would add twice
+    def __init__(self, method: Method) -> None:
+        self._method = method
+        # Depthwise vectors overlap, and Winograd's work may be done over. Either would add twice.
+        self.overwritable = (2,) if method is Method.DIRECT else ()
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
         """The call, and what follows it."""
 
         def is_taken(op: Op) -> bool:
-            return (
-                op.primitive in MAKERS and op.primitive is not MAKERS[FILTERS] and is_depthwise(op) == self._depthwise
-            )
+            return op.primitive in MAKERS and op.primitive is not MAKERS[FILTERS] and method_for(op) is self._method
 
         def can_add(addend: Value, op: Op) -> bool:
             shape = op.type.shape
@@ -85,14 +99,21 @@ class Convolution(KernelPattern):
             return None
         views, has_addend = [source, filters, target, call.inputs[-1]], len(call.inputs) > 2
         parts = shares(target.size * -(-terms // 32), threads)
-        if self._depthwise:
+        is_depthwise = self._method is Method.DEPTHWISE
+        if is_depthwise:
             mode, chunk = Mode.FLOAT64 if mode is Mode.FLOAT64 else Mode.FLOAT32, images_for(_CACHED_PIXELS, target)
             numbers, scratch_bytes = depthwise_numbers(views, taps, has_addend)
         else:
             numbers, scratch_bytes, chunk = _numbers(views, mode, geometry.groups, made != FEATURES, has_addend, parts)
         numbers += pixel_walk(source, target, geometry, made != FEATURES, chunk)
-        kernel = Fixed("depthwise.c" if self._depthwise else "convolution.c", "convolve", mode)
-        return Launch(kernel, views, numbers, parts, scratch_bytes=parts * scratch_bytes)
+        kernel = Fixed("depthwise.c" if is_depthwise else "convolution.c", "convolve", mode)
+        direct = Launch(kernel, views, numbers, parts, scratch_bytes=parts * scratch_bytes)
+        if self._method is Method.WINOGRAD:
+            return winograd.before_convolving(direct, mode, geometry, made != FEATURES, has_addend)
+        return direct
+
+
+CONVOLUTIONS = tuple(map(Convolution, Method))
 
 
 def images_for(pixels: int, images: View) -> int:

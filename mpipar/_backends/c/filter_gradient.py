@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from mpipar._backends.c.blocking import evenly
+from mpipar._backends.c import winograd
+from mpipar._backends.c.blocking import evenly, gradient_shares
 from mpipar._backends.c.boxes import DIMS, channels_last, pixel_walk
-from mpipar._backends.c.convolution import depthwise_numbers, images_for, is_depthwise
+from mpipar._backends.c.convolution import Method, depthwise_numbers, images_for, method_for
 from mpipar._backends.c.launch import Launch, SingleCall, shares
 from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.processor import second_level_cache_bytes
@@ -36,8 +37,9 @@ def _lower(call: Call, rank: int, threads: int) -> Launch | None:
         return None
     views, geometry = [images, features, filters], local_geometry(block, FILTERS, filters.shape[0])
     parts = shares(features.size * -(-math.prod(filters.shape[1:]) // 32), threads)
-    if not is_depthwise(call.step.op):
-        return _launch(views, geometry, mode, parts)
+    if (method := method_for(call.step.op)) is not Method.DEPTHWISE:
+        direct = _launch(views, geometry, mode, parts)
+        return winograd.before_gradient(direct, mode, geometry, parts) if method is Method.WINOGRAD else direct
     numbers, scratch_bytes = depthwise_numbers(views, math.prod(filters.shape[2:]))
     numbers += pixel_walk(images, features, geometry, False, images_for(_CHUNK_PIXELS, features))
     kernel = Fixed("depthwise.c", "filter_gradient", Mode.FLOAT64 if mode is Mode.FLOAT64 else Mode.FLOAT32)
@@ -66,8 +68,7 @@ def _launch(views: list[View], geometry: Geometry, mode: Mode, parts: int) -> La
 
     blocks = groups * -(-inner // depth) * -(-columns // span)
     chunks = math.prod(-(-count // size) for count, size in zip(counts, (chunk, *box)))
-    shares_blocks = blocks % parts == 0 or blocks >= 8 * parts or chunks < blocks
-    parts = min(parts, blocks if shares_blocks else chunks)
+    parts, block_shares = gradient_shares(blocks, chunks, parts)
 
     met = chunk * math.prod((count - 1) * slide.stride + slide.span for count, slide in zip(box, slides))
     features_offset = aligned(met * (round_up(depth, 16) + 16) * mode.word_bytes) + ALIGNMENT
@@ -76,11 +77,11 @@ def _launch(views: list[View], geometry: Geometry, mode: Mode, parts: int) -> La
     scratch_bytes = tables_offset + aligned(8 * (2 * chunk * box[0] * box[1] + depth * taps))
     numbers = [images.shape[0], images.strides[0], groups, inner, columns]
     numbers += [images.dtype == dtypes.bfloat16, features.dtype == dtypes.bfloat16, chunk, depth, span]
-    numbers += [inner < _FEW_CHANNELS, parts if shares_blocks else 1]
+    numbers += [inner < _FEW_CHANNELS, block_shares]
     numbers += [features_offset, sums_offset, tables_offset, scratch_bytes]
     for length, count, slide, margin, size, step in zip(lengths, places, slides, before, box, steps):
         numbers += [length, count, *slide, margin, size, step]
-    copies = 0 if shares_blocks else parts - 1
+    copies = parts // block_shares - 1
     kernel = Fixed("convolution.c", "filter_gradient", mode)
     return Launch(kernel, views, numbers, parts, copies > 0, parts * scratch_bytes + copies * filters.buffer.nbytes)
 

@@ -51,8 +51,8 @@ class CFrame(NumpyFrame):
         places = [ARENA, self._scratch_offset]
         for view in launch.views:
             places += [view.buffer.slot or ARENA, view.buffer.offset + view.offset * view.dtype.itemsize]
-        kernel = self._library.address(launch.body)
-        return [kernel, launch.parts, launch.combines, len(places) // 2, len(launch.numbers), *places, *launch.numbers]
+        kernel, flags = self._library.address(launch.body), launch.combines + 2 * launch.is_fallback
+        return [kernel, launch.parts, flags, len(places) // 2, len(launch.numbers), *places, *launch.numbers]
 
 
 def _array(numbers: Sequence[int]) -> Any:

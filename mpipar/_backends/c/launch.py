@@ -23,7 +23,9 @@ class Launch(NamedTuple):
     combines: bool = False
     scratch_bytes: int = 0
     first: "Launch | None" = None
-    """A kernel without scratch memory that runs before this one."""
+    """A kernel that runs before this one, in the same scratch memory."""
+    is_fallback: bool = False
+    """Whether this one runs only if `first` gives up."""
 
     def in_order(self) -> list["Launch"]:
         """All the kernels that it runs."""
@@ -37,7 +39,7 @@ def shares(elements: int, threads: int) -> int:
 
 def scratch_bytes(launches: Iterable[Launch]) -> int:
     """The scratch memory of kernels that run one after another."""
-    return max((launch.scratch_bytes for launch in launches), default=0)
+    return max((kernel.scratch_bytes for launch in launches for kernel in launch.in_order()), default=0)
 
 
 class KernelPattern(Pattern):

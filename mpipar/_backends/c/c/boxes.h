@@ -18,12 +18,6 @@ typedef struct {
     run runs[]; /* those of each dim in turn */
 } pixel_walk;
 
-typedef struct { i64 start, stop; } interval;
-
-INLINE interval share_of(i64 count, i64 share, i64 shares) {
-    return (interval){count * share / shares, count * (share + 1) / shares};
-}
-
 /* A thread takes whole images where those divide well, and else a share of each box. */
 typedef struct {
     interval images;

@@ -46,6 +46,13 @@ typedef i32 mask __attribute__((vector_size(4 * LANES), aligned(4)));
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 
+typedef struct { i64 start, stop; } interval;
+
+INLINE interval share_of(i64 count, i64 share, i64 shares) {
+    return (interval){count * share / shares, count * (share + 1) / shares};
+}
+
 /* Every kernel does share `part` of `parts` of its work, on the arrays `p` with the sizes and strides `n`.
-   One that reduces across shares is then called once more, with part -1, to combine them. */
+   One that reduces across shares is then called once more, with part -1, to combine them. After its arrays
+   comes an int, which a kernel that has a fallback sets to have that run. */
 #define KERNEL(name) void name(char **p, const i64 *n, int part, int parts)

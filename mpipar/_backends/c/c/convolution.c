@@ -7,67 +7,11 @@
 
 #include "tiles.h"
 #include "boxes.h"
+#include "filters.h"
 
 #define UNIT 64 /* threads share out columns in multiples of this */
 
-static __attribute__((noinline)) void transpose_square(words square[WORDS]) { transpose_words(square); }
-
-/* The first `count` elements, and then zeros. */
-static COLD void load_some(reals *to, const void *data, i64 count, int is_half) {
-    for (i64 i = 0; i < WORDS; i++) ((real *)to)[i] = i < count ? load_real(data, i, is_half) : 0;
-}
-
 /* ---- Images and features ---- */
-
-/* The transpose of WORDS elements of each of `count` rows. Nothing is read from `end` on. */
-INLINE void load_transposed(words to[WORDS], const void *data, i64 row, i64 count, const void *end, int is_half) {
-    words square[WORDS];
-    if (count < WORDS || (const void *)advanced(data, (WORDS - 1) * row + WORDS, is_half) > end) {
-        for (i64 i = 0; i < WORDS; i++) {
-            const char *from = advanced(data, i * row, is_half);
-            const i64 readable = i < count ? ((const char *)end - from) / (is_half ? 2 : (i64)sizeof(real)) : 0;
-            if (readable >= WORDS) to[i] = (words)load_reals(from, 0, is_half);
-            else if (readable > 0) load_some((reals *)to + i, from, readable, is_half);
-            else to[i] = (words){0};
-        }
-        transpose_square(to);
-        return;
-    }
-    if (sizeof(real) == 4 && is_half) UNROLL for (int i = 0; i < WORDS; i++) square[i] = (words)load_reals(data, i * row, 1);
-    else UNROLL for (int i = 0; i < WORDS; i++) square[i] = (words)load_reals(data, i * row, 0);
-    transpose_words(square);
-    UNROLL for (int i = 0; i < WORDS; i++) to[i] = square[i];
-}
-
-/* Copies filters [inner][columns], each of `taps` contiguous elements, into panels of [taps][words_for(inner)][PANEL]. */
-static void pack_filters(matrix b, const void *end, i64 taps, i64 inner, i64 columns, word *packed) {
-    const i64 depth = words_for(inner), together = PER_WORD == 1 && b.row == taps ? inner : 1, length = together * taps;
-    /* The filters are read in the order in which they lie: the loop over their nearer dim is the inner one. */
-    const i64 band = b.row < b.column ? depth : 1, vectors = columns / PANEL * WIDE + (columns % PANEL ? tile_width(columns % PANEL) / WORDS : 0);
-    for (i64 first = 0; first < depth; first += band)
-        for (i64 j = 0; j < vectors * WORDS; j += WORDS) {
-            const i64 panel = j / PANEL * PANEL, width = tile_width(columns - panel), tap_step = depth * width;
-            for (i64 k = first; k < first + band; k += band > 1 ? together : 1) {
-                word *to = packed + panel * taps * depth + k * width + j - panel;
-                for (i64 at = 0, tap = 0, run = band > 1 ? length : taps; at < run; at += WORDS) {
-                    words square[PER_WORD][WORDS];
-                    for (i64 half = 0; half < PER_WORD; half++) {
-                        const i64 term = k * PER_WORD + half;
-                        const void *from = advanced(b.data, term * b.row + j * b.column + at, b.is_half);
-                        load_transposed(square[half], from, b.column, term < inner ? columns - j : 0, end, b.is_half);
-                    }
-                    for (i64 i = 0; i < smaller(WORDS, run - at); i++) {
-#if defined BFLOAT16
-                        WORDS_AT(to + tap * tap_step) = paired((reals)square[0][i], (reals)square[1][i]);
-#else
-                        WORDS_AT(to + tap * tap_step) = square[0][i];
-#endif
-                        if (++tap == taps) tap = 0, to += width;
-                    }
-                }
-            }
-        }
-}
 
 /* The numbers of a call, as convolution.py lists them. A pixel of the source has `inner` channels in each group, and
    one of the target `columns`. */
@@ -136,8 +80,6 @@ KERNEL(convolve) {
 }
 
 /* ---- Filters ---- */
-
-#define LONGEST_RUN 128 /* the chunks that are added one after another, before their sum is added to the result */
 
 typedef struct { i64 length, places, size, stride, dilation, before, chunk, image_step; } axis;
 
@@ -251,49 +193,21 @@ static void add_chunk(const gradient_sizes *the, const pictures *images, const p
     }
 }
 
-/* Writes or adds sums of [panels][rows][PANEL] to filters of [columns][rows], which lie `stride` apart. */
-static void store_sums(const real *sums, i64 rows, i64 columns, int adds, real *filters, i64 stride) {
-    for (i64 j = 0; j < columns; j += WORDS) {
-        const real *from = sums + j / PANEL * PANEL * rows + j % PANEL;
-        const i64 count = smaller(WORDS, columns - j), whole = rows / WORDS * WORDS;
-        for (i64 k = 0; k < whole; k += WORDS) {
-            words square[WORDS];
-            UNROLL for (int i = 0; i < WORDS; i++) square[i] = WORDS_AT(from + (k + i) * PANEL);
-            transpose_square(square);
-            for (i64 i = 0; i < count; i++) {
-                real *to = filters + (j + i) * stride + k;
-                REALS(to) = (reals)square[i] + (adds ? REALS(to) : (reals){0});
-            }
-        }
-        for (i64 k = whole; k < rows; k++)
-            for (i64 i = 0; i < count; i++) {
-                __asm__("" : "+r"(i));
-                real *to = filters + (j + i) * stride + k;
-                *to = from[k * PANEL + i] + (adds ? *to : 0);
-            }
-    }
-}
-
-/* p: scratch, the images, the features, the filters. Threads share out blocks of the filters, and then chunks. Those
-   with later chunks write to copies of the filters, which follow their scratch memory and are added up at the end. */
+/* p: scratch, the images, the features, the filters. Copies of the filters follow the threads' scratch memory. */
 KERNEL(filter_gradient) {
     const gradient_sizes *the = (const gradient_sizes *)n;
     const axis *z = the->axes, *y = z + 1, *x = z + 2;
     const i64 taps = z->size * y->size * x->size, size = the->groups * the->columns * the->inner * taps;
-    const i64 chunk_shares = parts / the->block_shares, chunk_share = part / the->block_shares, pitch = the->groups * the->columns;
+    const i64 pitch = the->groups * the->columns;
     real *copies = (real *)(p[0] + parts * the->scratch_bytes);
-    if (part < 0) {
-        for (i64 copy = 0; copy < chunk_shares - 1; copy++)
-            for (i64 i = 0; i < size; i++) ((real *)p[3])[i] += copies[copy * size + i];
-        return;
-    }
+    if (part < 0) return add_copies((real *)p[3], copies, size, parts / the->block_shares - 1);
     char *scratch = p[0] + part * the->scratch_bytes;
-    real *filters = chunk_share ? copies + (chunk_share - 1) * size : (real *)p[3];
     const i64 deep = (the->inner + the->depth - 1) / the->depth, wide = (the->columns + the->span - 1) / the->span;
     i64 counts[3], all_chunks = (words_for(the->images) + the->chunk - 1) / the->chunk;
     for (int d = 0; d < 3; d++) all_chunks *= counts[d] = (z[d].places + z[d].chunk - 1) / z[d].chunk;
-    const interval blocks = share_of(the->groups * wide * deep, part % the->block_shares, the->block_shares);
-    const interval chunks = share_of(all_chunks, chunk_share, chunk_shares);
+    const gradient_share own = share_of_gradient((real *)p[3], copies, size, the->groups * wide * deep, all_chunks,
+                                                 the->block_shares, part, parts);
+    const interval blocks = own.blocks, chunks = own.chunks;
     pictures images = {0, 0, the->image_step, {z->length, y->length, x->length}, {z->image_step, y->image_step, x->image_step},
                        the->images_are_half};
     pictures features = {0, 0, z->places * y->places * x->places * pitch, {z->places, y->places, x->places},
@@ -315,7 +229,7 @@ KERNEL(filter_gradient) {
             add_chunk(the, &images, &features, &places, channels, columns, done % LONGEST_RUN > 0, scratch);
             if ((done + 1) % LONGEST_RUN == 0 || chunk + 1 == chunks.stop)
                 store_sums((real *)(scratch + the->sums_offset), channels * taps, columns, done >= LONGEST_RUN,
-                           filters + ((group * the->columns + j) * the->inner + k) * taps, the->inner * taps);
+                           own.filters + ((group * the->columns + j) * the->inner + k) * taps, the->inner * taps);
         }
     }
 }
