@@ -69,13 +69,13 @@ def fuse(graph: Graph, target: Target) -> list[Step]:
 
 
 def _matched_regions(graph: Graph, target: Target) -> dict[Node, Step]:
-    """The step of each node that a pattern takes. A later region may swallow an earlier one of a single node."""
+    """The step of each node that a pattern takes. A later region may swallow earlier ones whole."""
     uses = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
     regions: dict[Node, Step] = {}
     for node in graph.nodes:
         for pattern in target.patterns:
             nodes = pattern.match(node, uses)
-            if nodes and all(len(regions[x].nodes) == 1 for x in nodes if x in regions):
+            if nodes and all(set(regions[x].nodes) <= set(nodes) for x in nodes if x in regions):
                 regions.update(dict.fromkeys(nodes, Step(list(nodes), pattern=pattern)))
                 break
     return regions
@@ -87,7 +87,8 @@ def _outside_inputs(nodes: Sequence[Node]) -> list[Value]:
 
 
 def _complete_step(step: Step) -> None:
-    step.inputs, step.outputs = _outside_inputs(step.nodes), list(step.nodes[-1].results)
+    later = [x for x in _outside_inputs(step.nodes)[len(step.nodes[0].inputs) :] if not x.is_constant]
+    step.inputs, step.outputs = [*step.nodes[0].inputs, *later], list(step.nodes[-1].results)
 
 
 def _complete_loop(step: Step, wanted: set[Value], recomputed: set[Node], order: dict[Node, int]) -> None:

@@ -24,7 +24,8 @@ class Step:
     """For a fused loop, the type whose elements it runs over."""
     pattern: Pattern | None = None
     inputs: list[Value] = field(default_factory=list)
-    """Of a fused loop, each once and without constants. Of any other step, as its nodes take them."""
+    """Of a fused loop, each once and without constants. Of any other step, as its nodes take them, with only
+    the first node's constants."""
     outputs: list[Value] = field(default_factory=list)
     body_seconds: float = 0.0
     """For control flow, the cost of one run of its body."""

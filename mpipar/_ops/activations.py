@@ -21,8 +21,8 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 @operator
 def relu(x: Operand) -> Tensor:
     """`max(x, 0)`, with gradient 0 at 0."""
-    x = as_tensor(x)
-    return where(x <= 0, x.dtype.type(0), x)
+    # The gradient reads the result, so `x` need not be kept.
+    return with_rule(lambda x: where(x <= 0, x.dtype.type(0), x), lambda g, y, _: [where(y <= 0, 0, g)], as_tensor(x))
 
 
 @operator

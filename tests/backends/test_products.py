@@ -82,6 +82,43 @@ def test_a_bias_or_a_residual_is_added_as_the_product_is_written(dtype, m, k, n)
     assert [kernel.name for kernel in sums.plan(*arguments).kernels] == ["dot"] * 2
 
 
+ACTIVATIONS = [
+    (mp.relu, lambda x: np.maximum(x, 0)),
+    (mp.silu, lambda x: x / (1 + np.exp(-x))),
+    (lambda x: mp.tanh(x.astype(mp.float64) / 3).astype(x.dtype), lambda x: np.tanh(x / 3)),
+]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("m, k, n", [(1, 300, 77), (3, 70, 157), (211, 1031, 97), (53, 40, 2100)])
+def test_an_activation_is_applied_as_the_product_is_written(dtype, m, k, n, threads):
+    a, b, bias = (normal(m, k) / k**0.5).astype(dtype), normal(2, k, n, dtype=dtype), normal(n, dtype=dtype)
+    a[-1, -1], has_bias = np.nan if m > 1 else 1, dtype != mp.bfloat16
+
+    @mp.jit
+    def layers(a, at, b, bt, bias):
+        products = a @ b[0] + bias if has_bias else a @ b[0], at.T @ b, a @ bt.T
+        return [ours(x) for x, (ours, _) in zip(products, ACTIVATIONS)]
+
+    arguments, exact = (a, a.T.copy(), b, b[0].T.copy(), bias), a.astype(np.float64) @ b.astype(np.float64)
+    with only_c(), on_threads(threads):
+        results = layers(*arguments)
+    for result, x, (_, oracle) in zip(results, [exact[0] + has_bias * bias, exact, exact[0]], ACTIVATIONS):
+        close(result, oracle(x))
+    assert [kernel.name for kernel in layers.plan(*arguments).kernels] == ["dot"] * 3
+
+
+@pytest.mark.parametrize("activation, loops", [(mp.relu, 0), (mp.tanh, 0), (mp.gelu, 1)])
+def test_in_training_an_activation_is_an_epilogue_if_its_gradient_needs_only_its_result(activation, loops):
+    operands = normal(40, 30), normal(30, 20), normal(20), normal(20, 9)
+    gradients = mp.value_and_grad(lambda x, w, b, v: mp.sin(activation(x @ w + b) @ v).sum(), (1, 2, 3))
+    (_, compiled), (_, exact) = mp.jit(gradients)(*operands), gradients(*map(np.float64, operands))
+    for ours, expected in zip(compiled, exact):
+        close(ours, expected.numpy())
+    names = [kernel.name for kernel in mp.jit(gradients).plan(*operands).kernels]
+    assert names[0] == "dot" and names.index("dot", 1) == 1 + loops
+
+
 @pytest.mark.parametrize("m, k, n", [(5, 9, 3), (150, 600, 140)])
 def test_bfloat16_beside_float32_is_widened_as_it_is_packed(m, k, n):
     half, wide = normal(k, m, dtype=mp.bfloat16), normal(k, n)

@@ -7,6 +7,7 @@ import numpy as np
 from mpipar._backends.c.attention import ATTENTION
 from mpipar._backends.c.cache import warn_if_distrusted
 from mpipar._backends.c.convolution import CONVOLUTIONS
+from mpipar._backends.c.ctext import has_expression
 from mpipar._backends.c.filter_gradient import FILTER_GRADIENT
 from mpipar._backends.c.frame import CFrame
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
@@ -46,8 +47,7 @@ class CBackend(NumpyBackend):
 
     def can_fuse(self, op: Op) -> bool:
         """Whether it is a reduction, or has an expression for its dtype."""
-        expression = op.primitive.expression
-        return op.kind is Kind.REDUCTION or (expression is not None and expression(op) is not None)
+        return op.kind is Kind.REDUCTION or has_expression(op)
 
     def rewrite(self, op: Op, inputs: Sequence[Value], emit: Emit) -> Sequence[Value] | None:
         """The kernels multiply bfloat16 as it is, and float16 as float32. The casts fuse with their neighbours."""

@@ -1,10 +1,13 @@
-"""How dtypes and numbers are written in C."""
+"""How dtypes, numbers and element-wise calls are written in C."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from mpipar._base import dtypes
+from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Op
 
 
 def stored_type(dtype: np.dtype) -> str:
@@ -34,3 +37,19 @@ def literal(number: object, dtype: np.dtype) -> str:
         value.hex() if math.isfinite(value) else "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF"
     )
     return f"(({value_type(dtype)}){text})"
+
+
+def has_expression(op: Op) -> bool:
+    """Whether its primitive has one for these dtypes."""
+    return op.primitive.expression is not None and op.primitive.expression(op) is not None
+
+
+def operand(value: Value, names: Mapping[Value, str]) -> str:
+    """A constant, or the variable that holds a value."""
+    return literal(value.data, value.dtype) if value.is_constant else names[value]
+
+
+def computed(value: Value, names: Mapping[Value, str], index: str = "") -> str:
+    """The definition of the variable for one element of a value. `index` is its place, for one that has no operands."""
+    expression = value.op.primitive.expression(value.op).format(*(operand(x, names) for x in value.inputs), index=index)
+    return f"const {value_type(value.dtype)} {names[value]} = {converted('round', value.dtype, expression)};"

@@ -20,6 +20,7 @@ class Launch(NamedTuple):
     views: list[View]
     numbers: list[int]
     parts: int = 1
+    """With none, it is not run by the driver, but by the kernel that it comes `first` for."""
     combines: bool = False
     scratch_bytes: int = 0
     first: "Launch | None" = None

@@ -7,7 +7,7 @@ in scratch memory of the row's length, so main memory is read and written once. 
 import math
 from collections import defaultdict
 
-from mpipar._backends.c.ctext import converted, literal, stored_type, value_type
+from mpipar._backends.c.ctext import computed, converted, literal, operand, stored_type, value_type
 from mpipar._backends.c.launch import Launch, shares
 from mpipar._backends.c.nest import Nest
 from mpipar._base import dtypes
@@ -219,11 +219,11 @@ class _Writer:
 
     def _reduce(self, value: Value, before: list[str], writes: list[str], folds: list[str], after: list[str]) -> None:
         """Add a reduction's lines for the start of a row, each element, the end of each chunk, and the row's end."""
-        name, operand, combine = self.names[value], self._name(value.inputs[0]), _COMBINE[_kind(value)]
+        name, term, combine = self.names[value], operand(value.inputs[0], self.names), _COMBINE[_kind(value)]
         index = self.stores[value] if reduces_across_rows(value) else None
         if index is not None and self.nest.step(index):
             total = f"a{index}[{self.nest.at(index)}]"
-            writes.append(f"{total} = {combine}({total}, {operand});")
+            writes.append(f"{total} = {combine}({total}, {term});")
             if self._is_blocked(value):
                 wide = f"total{index}[{self.nest.start(index)} + {self.nest.at(index)}]"
                 after.append(f"if (({self.nest.visit(index)} + 1) % {LONGEST_RUN} == 0)")
@@ -233,7 +233,7 @@ class _Writer:
         is_long = value.dtype in dtypes.FLOATS and self.nest.length > _CHUNK
         before.append(f"{'double' if is_long else element} {name}t = {_identity(value)};")
         self._reserve(self._row_type(value), f"{name}r", min(self.nest.length, _CHUNK))
-        writes.append(f"{name}r[j - chunk] = {operand};")
+        writes.append(f"{name}r[j - chunk] = {term};")
         if element == "float":
             folds.append(f"const float {name}c = row_{_kind(value)}({name}r, count);")
         else:
@@ -245,9 +245,6 @@ class _Writer:
         else:
             after.append(f"a{index}[0] = {combine}(a{index}[0], {name}t);")
 
-    def _name(self, value: Value) -> str:
-        return literal(value.data, value.dtype) if value.is_constant else self.names[value]
-
     def _load(self, value: Value) -> str:
         index = self.loads[value]
         element = converted("from", value.dtype, f"a{index}[{self.nest.at(index)}]")
@@ -256,5 +253,4 @@ class _Writer:
     def _define(self, value: Value) -> str:
         element, name = value_type(value.dtype), self.names[value]
         index = f"{name}s + ({element})({self.nest.at(self.arrays[value])})" if not value.inputs else ""
-        expression = value.op.primitive.expression(value.op).format(*map(self._name, value.inputs), index=index)
-        return f"const {element} {name} = {converted('round', value.dtype, expression)};"
+        return computed(value, self.names, index)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mpipar._backends.c import blas
 from mpipar._backends.c.blocking import DEEPEST, block_depth, blocking
-from mpipar._backends.c.epilogue import with_epilogue
+from mpipar._backends.c.epilogue import activation_launch, with_activation, with_epilogue
 from mpipar._backends.c.launch import KernelPattern, Launch, shares
 from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.matrices import Extent, Matrices, as_matrices, is_well_formed
@@ -36,14 +36,18 @@ class _Operands(NamedTuple):
 
 
 class Product(KernelPattern):
-    """A matrix product, alone or with what is done as it is written: `earlier + x @ y`, or rounding to bfloat16."""
+    """A matrix product with its epilogue: `x @ y`, `earlier + x @ y`, `tanh(x @ y + bias)`."""
 
     overwritable = (2,)
     result_order = ResultOrder.MATRICES
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
         """The product, and what follows it."""
-        return with_epilogue(node, uses, lambda op: op.primitive is dot, lambda addend, op: True)
+
+        def product(node: Node) -> Sequence[Node] | None:
+            return with_epilogue(node, uses, lambda op: op.primitive is dot, lambda addend, op: True)
+
+        return product(node) or with_activation(node, uses, product)
 
     def memory_orders(self, nodes: Sequence[Node], inputs: Sequence[View], outputs: Sequence[View]) -> dict[int, Shape]:
         """Factors whose strides would make needlessly small matrices are packed."""
@@ -94,15 +98,16 @@ def _multiply(operands: _Operands, call: Call, threads: int) -> Launch:
     if call.scratch:
         views[1], packed_columns = right._replace(buffer=call.scratch, offset=0), round_up(columns.size, WIDEST_PANEL)
     blocks = blocking(matrices, mode, is_half[0], is_half[2])
-    numbers = [function, len(call.inputs) > 2, packed_columns, rows.size, columns.size, inner.size]
+    activation = activation_launch(call.step)
+    numbers = [function, len(call.inputs) > 2, bool(activation), packed_columns, rows.size, columns.size, inner.size]
     numbers += [rows.strides[0], inner.strides[0], is_half[0], inner.strides[1], columns.strides[1], is_half[1]]
     numbers += [rows.strides[2], is_half[2], rows.strides[3], *blocks, len(batch)]
     numbers += [number for extent in batch for number in (extent.size, *extent.strides)]
     kernel = Fixed("product.c", "products", mode)
     if function:
-        return Launch(kernel, views, numbers)
+        return Launch(kernel, views, numbers, first=activation)
     parts = shares(work * math.prod(extent.size for extent in batch) // 32, threads)
-    return Launch(kernel, views, numbers, parts, scratch_bytes=parts * blocks.scratch_bytes)
+    return Launch(kernel, views, numbers, parts, scratch_bytes=parts * blocks.scratch_bytes, first=activation)
 
 
 def _pack(operands: _Operands, packed: View, threads: int) -> Launch:

@@ -54,5 +54,12 @@ INLINE interval share_of(i64 count, i64 share, i64 shares) {
 
 /* Every kernel does share `part` of `parts` of its work, on the arrays `p` with the sizes and strides `n`.
    One that reduces across shares is then called once more, with part -1, to combine them. After its arrays
-   comes an int, which a kernel that has a fallback sets to have that run. */
+   comes a handover. */
 #define KERNEL(name) void name(char **p, const i64 *n, int part, int parts)
+typedef KERNEL((*kernel));
+
+/* What a call shares with its neighbours in the table. */
+typedef struct {
+    kernel previous;  /* that of a call without shares is there for the next to run */
+    int has_given_up; /* a kernel that has a fallback sets this to have that run */
+} handover;

@@ -6,6 +6,7 @@
 #include "tiles.h"
 
 #define FEW_ROWS TILE_ROWS /* up to which packing B would cost more than it saves */
+#define ACTIVATED_ROWS (4 * TILE_ROWS) /* are activated at a time, while they are still in the cache */
 #define STREAMS 16         /* rows of an unpacked B that are read side by side */
 
 enum { AS_IS, ROWS, STRIPS };
@@ -24,6 +25,7 @@ typedef struct {
     result c;
     const word *packed; /* null, or all of B as `pack_right` leaves it */
     i64 packed_columns, first_column;
+    kernel activation; /* may be null. p: a block of C. n: its rows, columns and the stride of its rows */
 } product;
 
 INLINE result from_result(result c, i64 i, i64 j) {
@@ -32,11 +34,19 @@ INLINE result from_result(result c, i64 i, i64 j) {
     return c;
 }
 
+static void activate(const product *x, i64 i, i64 rows, i64 j, i64 columns) {
+    char *block = from_result(x->c, i, j).data;
+    if (x->activation && columns) x->activation(&block, (i64[]){rows, columns, x->c.row}, 0, 1);
+}
+
+enum { READ = (TILE_ROWS + WORDS - 1) / WORDS * WORDS }; /* the rows of a strip, in whole vectors */
+INLINE i64 strip_words(i64 depth) { return depth * TILE_ROWS + READ; }
+
 /* Copies a transposed A, whose terms lie a page or so apart and would evict each other from the cache, into strips of
    [depth][TILE_ROWS]. */
 static void pack_strips(matrix a, i64 rows, i64 inner, word *to) {
-    enum { VECTORS = (TILE_ROWS + WORDS - 1) / WORDS, READ = VECTORS * WORDS, TOGETHER = 8 };
-    const i64 depth = words_for(inner), full = inner / PER_WORD, stride = depth * TILE_ROWS + READ;
+    enum { TOGETHER = 8 };
+    const i64 depth = words_for(inner), full = inner / PER_WORD, stride = strip_words(depth);
     const i64 quick = rows < READ ? 0 : (rows - READ) / TILE_ROWS + 1;
     for (i64 first = 0; first < full; first += TOGETHER)
         for (i64 s = 0; s < quick; s++)
@@ -63,14 +73,6 @@ static void pack_strips(matrix a, i64 rows, i64 inner, word *to) {
     }
 }
 
-static void multiply_strips(const word *strips, const word *b, i64 depth, i64 rows, i64 columns, result c) {
-    const i64 stride = depth * TILE_ROWS + (TILE_ROWS + WORDS - 1) / WORDS * WORDS;
-    for (i64 i = 0; i < rows; i += TILE_ROWS, strips += stride) {
-        const result part = from_result(c, i, 0);
-        multiply_packed(&(left){strips, 1, TILE_ROWS, depth}, b, depth, smaller(TILE_ROWS, rows - i), columns, &part);
-    }
-}
-
 /* At most a chunk of rows and a group of columns. */
 static void multiply_part(const product *x, const blocking *with) {
     const result sums = x->c.is_half ? (result){with->sums, with->group} : (result){x->c.data, x->c.row};
@@ -78,17 +80,24 @@ static void multiply_part(const product *x, const blocking *with) {
         const i64 inner = smaller(with->depth, x->inner - k), depth = words_for(inner);
         const matrix a = from_element(x->a, 0, k);
         left rows = {a.data, a.row / PER_WORD, a.column, depth};
-        if (with->packing == STRIPS) pack_strips(a, x->rows, inner, with->a);
+        if (with->packing == STRIPS) pack_strips(a, x->rows, inner, with->a), rows = (left){with->a, 1, TILE_ROWS, depth};
         if (with->packing == ROWS) pack_rows(a, x->rows, inner, with->a, depth), rows = (left){with->a, depth, 1, depth};
-        result c = k + inner == x->inner ? x->c : sums;
+        const int is_last = k + inner == x->inner;
+        const i64 height = with->packing == STRIPS ? TILE_ROWS : is_last && x->activation ? ACTIVATED_ROWS : x->rows;
+        result c = is_last ? x->c : sums;
         c.addend = k ? sums.data : x->c.addend, c.addend_row = k ? sums.row : x->c.addend_row;
         for (i64 j = 0; j < x->columns; j += with->span) {
             const i64 columns = smaller(with->span, x->columns - j);
             const word *b = x->packed ? x->packed + k / PER_WORD * x->packed_columns + (x->first_column + j) * depth : with->b;
             if (!x->packed) pack(from_element(x->b, k, j), inner, columns, with->b);
-            const result part = from_result(c, 0, j);
-            if (with->packing == STRIPS) multiply_strips(with->a, b, depth, x->rows, columns, part);
-            else multiply_packed(&rows, b, depth, x->rows, columns, &part);
+            left some = rows;
+            for (i64 i = 0; i < x->rows; i += height) {
+                const i64 count = smaller(height, x->rows - i);
+                const result part = from_result(c, i, j);
+                multiply_packed(&some, b, depth, count, columns, &part);
+                if (is_last) activate(x, i, count, j, columns);
+                some.data += with->packing == STRIPS ? strip_words(depth) : height * rows.row;
+            }
         }
     }
 }
@@ -161,6 +170,7 @@ static void multiply(const product *x, const blocking *with) {
     if (x->rows <= FEW_ROWS && !x->packed && !x->a.is_half && !x->b.is_half && !x->c.is_half) {
         if (x->b.column == 1) done = multiply_unpacked(x, with);
         else if (x->b.row == 1 && x->a.column == 1 && x->inner >= 4 * WORDS) done = multiply_dots(x);
+        activate(x, 0, x->rows, 0, done);
     }
 #endif
     for (i64 i = 0; i < x->rows; i += with->chunk)
@@ -182,11 +192,12 @@ static void multiply_with_blas(const product *x, blas function) {
     function(ROW_MAJOR, a_plain ? PLAIN : TRANSPOSED, b_plain ? PLAIN : TRANSPOSED, x->rows, x->columns, x->inner, 1,
              x->a.data, a_plain ? x->a.row : x->a.column, x->b.data, b_plain ? x->b.row : x->b.column, c.addend ? 1 : 0,
              c.data, c.row);
+    activate(x, 0, x->rows, 0, x->columns);
 }
 
 /* The numbers of a call, as matmul.py lists them. */
 typedef struct {
-    i64 blas, has_addend, packed_columns, rows, columns, inner;
+    i64 blas, has_addend, has_activation, packed_columns, rows, columns, inner;
     i64 a_row, a_column, a_is_half, b_row, b_column, b_is_half, c_row, c_is_half, addend_row;
     i64 packing, depth, span, chunk, group, a_offset, sums_offset, scratch_bytes;
     i64 loops;
@@ -201,7 +212,8 @@ KERNEL(products) {
         {p[1], the->a_row, the->a_column, the->a_is_half},
         {p[2], the->b_row, the->b_column, the->b_is_half},
         {p[3], the->c_row, the->c_is_half, the->has_addend ? (real *)p[4] : 0, the->addend_row},
-        the->packed_columns ? (word *)p[2] : 0, the->packed_columns};
+        the->packed_columns ? (word *)p[2] : 0, the->packed_columns, 0,
+        the->has_activation ? ((handover *)p[5])->previous : 0};
     char *scratch = p[0] + part * the->scratch_bytes;
     const blocking with = {the->packing, the->depth, the->span, the->chunk, the->group,
                            (word *)scratch, (word *)(scratch + the->a_offset), (real *)(scratch + the->sums_offset)};

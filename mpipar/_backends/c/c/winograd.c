@@ -114,9 +114,9 @@ static void multiply_planes(planes a, left walk, planes b, i64 depth, planes c, 
 }
 
 /* `spoilt` is a sum of results times 0. */
-static void give_up_unless_zero(reals spoilt, char *flag) {
+static void give_up_unless_zero(reals spoilt, handover *shared) {
     for (int i = 0; i < WORDS; i++)
-        if (spoilt[i] != 0) __atomic_store_n((int *)flag, 1, __ATOMIC_RELAXED);
+        if (spoilt[i] != 0) __atomic_store_n(&shared->has_given_up, 1, __ATOMIC_RELAXED);
 }
 
 /* ---- Images and features ---- */
@@ -182,7 +182,7 @@ KERNEL(convolve) {
             spoilt += write_patches(the, sums, patches, first, columns, p[3], the->has_addend ? (real *)p[4] : 0);
         }
     }
-    give_up_unless_zero(spoilt, p[5]);
+    give_up_unless_zero(spoilt, (handover *)p[5]);
 }
 
 /* ---- Filters ---- */
@@ -233,5 +233,5 @@ KERNEL(filter_gradient) {
                 spoilt += write_filters(sums, channels, columns, done >= LONGEST_RUN, own.filters + 9 * (j * inner + k), 9 * inner);
         }
     }
-    give_up_unless_zero(spoilt, p[4]);
+    give_up_unless_zero(spoilt, (handover *)p[4]);
 }
