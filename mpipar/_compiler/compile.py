@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mpipar._compiler.fuse import fuse
 from mpipar._compiler.hoist import hoist
 from mpipar._compiler.memory import plan_memory
+from mpipar._compiler.packing import share_packings
 from mpipar._compiler.program import Commit, Program
 from mpipar._compiler.project import project
 from mpipar._compiler.schedule import Event, schedule
@@ -56,6 +57,7 @@ class Compilation:
             program.commit = Commit()  # it writes no state, and the plan that runs it holds the vote
         if "carries" in params:
             hoist(program, params["carries"] + params.get("sequences", 0))
+        share_packings(program)
         plan_memory(program, self._runner is not None, params.get("carries", 0))
         return program
 

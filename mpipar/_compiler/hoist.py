@@ -1,9 +1,7 @@
 """Moves the calls of a loop's body that give the same on every turn to its start, where they run only once."""
 
-from collections.abc import Container
-
-from mpipar._base import dtypes
-from mpipar._compiler.program import Buffer, Call, Program, new_view
+from mpipar._compiler.packing import steady_packs
+from mpipar._compiler.program import Call, Program
 from mpipar._ir.primitive import Kind
 
 
@@ -19,19 +17,9 @@ def hoist(program: Program, first_constant: int) -> None:
             steady |= written
             once.append(call)
         else:
-            once += _packs(call, steady)
             each_turn.append(call)
+    once += steady_packs(each_turn, steady)
     program.calls, program.prologue = once + each_turn, len(once)
-
-
-def _packs(call: Call, steady: Container[Buffer]) -> list[Call]:
-    """The call that packs a steady input of `call`, if its kernel would otherwise do so on each turn."""
-    found = call.step.pattern.packing(call) if call.kind == "run" and call.step.pattern else None
-    if found is None or found[0].buffer not in steady:
-        return []
-    packed = new_view((found[1],), dtypes.uint8)
-    call.scratch = packed.buffer
-    return [Call("pack", call.step, [found[0]], [packed], reader=call)]
 
 
 def _is_pure(call: Call) -> bool:

@@ -69,7 +69,7 @@ class Call:
     bodies: Sequence["Program"] = ()
     """What control flow runs."""
     reader: "Call | None" = None
-    """Of a `pack`: the call whose kernel reads the result, as its scratch, in place of the packed input."""
+    """Of a `pack`: the first call whose kernel reads the result, as its scratch, in place of the packed input."""
 
     @property
     def name(self) -> str:

@@ -1,8 +1,8 @@
 """What the compiler asks of a back end. All answers must be the same on every rank."""
 
 import enum
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,17 @@ class ResultOrder(enum.Enum):
     ANY = enum.auto()
 
 
+class Packing(NamedTuple):
+    """A copy of an input, laid out for a kernel. Calls that ask for equal ones can read the same copy."""
+
+    view: Any
+    nbytes: int
+    form: Hashable
+    """Whatever else its layout depends on."""
+    keeps_bits: bool
+    """Whether results are the same with it as without."""
+
+
 class Pattern:
     """A kind of region of the graph for which a back end has a kernel."""
 
@@ -43,8 +54,8 @@ class Pattern:
         """By position, the order of dims into which an input must be copied, given these views of one rank."""
         return {}
 
-    def packing(self, call: Any) -> tuple[Any, int] | None:
-        """An input that is worth packing ahead if many calls read it, and the bytes that it then takes."""
+    def packing(self, call: Any) -> Packing | None:
+        """An input that is worth packing ahead if many calls read it."""
         return None
 
 

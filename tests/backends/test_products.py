@@ -171,6 +171,32 @@ def test_a_loop_packs_its_weights_once(dtype, m, k, n, threads):
     assert names[:2] == ["pack"] * 2 and names.count("dot") == 3
 
 
+def test_a_loop_that_python_unrolls_packs_its_weights_once_for_each_way_that_it_reads_them():
+    xs, w, rows = normal(5, 12, 20), mp.nn.Parameter(normal(20, 20) / 4), np.array([3, 0, 3])
+
+    def recurrence(xs, w):
+        h = xs[0]
+        for x in xs:
+            h = mp.tanh(x + h @ w)
+        return h[mp.tensor(rows)].sum()  # the index may fail, so no state is written before it
+
+    @mp.jit
+    def step(xs):
+        mp.assign(w, w.detach() - mp.grad(recurrence, 1)(xs, w))
+
+    for _ in range(2):
+        before = w.numpy().astype(np.float64)
+        step(xs)
+        close(w.numpy(), before - mp.grad(recurrence, 1)(np.float64(xs), before).numpy())
+    assert [kernel.name for kernel in step.plan(xs).kernels].count("pack") == 2
+
+
+def test_sharing_a_packed_copy_changes_no_bits(dtype):
+    xs, w = normal(4, 40, 600, dtype=dtype), normal(600, 100, dtype=dtype)
+    shared, alone = mp.jit(lambda xs, w: [x @ w for x in xs])(xs, w), mp.jit(mp.matmul)(xs[-1], w)
+    assert shared[-1].numpy().tobytes() == alone.numpy().tobytes()
+
+
 def test_a_loop_packs_again_what_changes_from_turn_to_turn_or_from_call_to_call():
     xs, w = normal(4, 12, 20), normal(20, 20)
 

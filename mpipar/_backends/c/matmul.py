@@ -13,7 +13,7 @@ from mpipar._backends.c.matrices import Extent, Matrices, as_matrices, is_well_f
 from mpipar._backends.c.tiles import WIDEST_PANEL, Mode, round_up, tile_mode
 from mpipar._base import dtypes
 from mpipar._compiler.program import Call, View
-from mpipar._compiler.target import ResultOrder
+from mpipar._compiler.target import Packing, ResultOrder
 from mpipar._ir.graph import Node, Value
 from mpipar._primitives.contraction import dot, roles
 from mpipar._sharding.layout import Shape
@@ -58,7 +58,7 @@ class Product(KernelPattern):
         batch, rows, columns, inner = roles(left, right, op.params["out"])
         return {0: tuple(map(left.index, batch + rows + inner)), 1: tuple(map(right.index, batch + inner + columns))}
 
-    def packing(self, call: Call) -> tuple[View, int] | None:
+    def packing(self, call: Call) -> Packing | None:
         """The right operand, if it is one matrix."""
         if (operands := _operands(call)) is None:
             return None
@@ -66,7 +66,8 @@ class Product(KernelPattern):
         nbytes = operands.mode.packed_bytes(inner.size, columns.size)
         is_one_matrix = not any(extent.strides[1] for extent in batch)
         is_worth_it = is_one_matrix and rows.size in _PACKED_ROWS and nbytes <= _MOST_PACKED_BYTES
-        return (operands.right, nbytes) if is_worth_it else None
+        form = operands.mode, inner.size, inner.strides[1], columns.size, columns.strides[1]
+        return Packing(operands.right, nbytes, form, not _blas_function(operands, call, 1)) if is_worth_it else None
 
     def lower(self, call: Call, rank: int, threads: int) -> Launch | None:
         """A kernel in `product.c`, which may hand the product on to BLAS."""
@@ -92,8 +93,7 @@ def _multiply(operands: _Operands, call: Call, threads: int) -> Launch:
     batch, rows, columns, inner = matrices
     work, views = rows.size * columns.size * inner.size, [left, right, call.outputs[0], call.inputs[-1]]
     is_half = [view.dtype == dtypes.bfloat16 for view in views[:3]]
-    suits_blas = work >= _SMALL and not any(is_half) and not call.scratch and _suits_blas(matrices)
-    function = _blas_function(mode, threads) if suits_blas else 0
+    function = 0 if call.scratch else _blas_function(operands, call, threads)
     packed_columns = 0
     if call.scratch:
         views[1], packed_columns = right._replace(buffer=call.scratch, offset=0), round_up(columns.size, WIDEST_PANEL)
@@ -117,7 +117,12 @@ def _pack(operands: _Operands, packed: View, threads: int) -> Launch:
     return Launch(Fixed("product.c", "pack_right", mode), [right, packed], numbers, shares(right.size, threads))
 
 
-def _blas_function(mode: Mode, threads: int) -> int:
+def _blas_function(operands: _Operands, call: Call, threads: int) -> int:
+    """The address of the library's product that is to do the work, or 0."""
+    matrices, mode, left, right = operands
+    has_halves = any(view.dtype == dtypes.bfloat16 for view in (left, right, call.outputs[0]))
+    if has_halves or math.prod(extent.size for extent in matrices[1:]) < _SMALL or not _suits_blas(matrices):
+        return 0
     library = blas.library_for_large_products(threads)
     return 0 if library is None else library.dgemm if mode is Mode.FLOAT64 else library.sgemm
 
