@@ -4,8 +4,8 @@ Above this folder memory is opaque. An eager value holds an array of the back en
 Storages, and the host sees either only through `copy`, `to_host` or `host_array`.
 """
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,13 +95,13 @@ class Frame:
 
 @dataclass
 class Kernels:
-    """What a back end has prepared for a program."""
+    """What a back end has prepared for a program and its bodies."""
 
-    new_frame: Callable[[], Frame]
+    new_frame: Callable[[Program], Frame]
     chained: Container[Call] = ()
     """The calls that can follow each other without a return to Python."""
-    scratch_bytes: int = 0
-    """The memory that kernels need after the end of the program's arena."""
+    scratch_bytes: Mapping[Program, int] = field(default_factory=dict)
+    """The memory that kernels need after the end of each program's arena, if any."""
 
 
 class Backend(Target):
@@ -131,7 +131,7 @@ class Backend(Target):
         return None
 
     def load(self, program: Program, threads: int) -> Kernels:
-        """Prepare the kernels of a program. May raise BuildError."""
+        """Prepare the kernels of a program and of its bodies. May raise BuildError."""
         raise NotImplementedError
 
     def source(self, call: Call, rank: int, name: str) -> str | None:

@@ -38,7 +38,7 @@ class Binding:
         self, program: Program, world: World, backend: Backend, kernels: Kernels, bodies: Mapping[Call, Sequence[Body]]
     ) -> None:
         self._program, self._world, self._backend, self._bodies = program, world, backend, bodies
-        self._frame, self._chained = kernels.new_frame(), kernels.chained
+        self._frame, self._chained = kernels.new_frame(program), kernels.chained
         self._addresses = [-1] * program.slots
         self._storages: Sequence[Storage] = ()
         self._starts = {call: {x.slot for x in call.buffers()} for call in program.calls if call.kind == "start"}

@@ -29,16 +29,25 @@ class Executable:
         backend: Owns the memory.
         session: Has the world and the thread count.
         loader: The back end that makes the kernels, if the ranks have settled that; else they do so now.
+        kernels: For a body, those that were loaded with the outermost program.
     """
 
-    def __init__(self, program: Program, backend: Backend, session: Session, loader: Backend | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        backend: Backend,
+        session: Session,
+        loader: Backend | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
         self._program, self._backend, self._world = program, backend, session.world
         if loader is None:
             self.loader, self._kernels = _load_together(program, backend, session)
         else:
-            self.loader, self._kernels = loader, loader.load(program, session.threads)
+            self.loader, self._kernels = loader, kernels or loader.load(program, session.threads)
         self._bodies = {
-            call: [Executable(x, backend, session, self.loader) for x in call.bodies] for call in program.calls
+            call: [Executable(x, backend, session, self.loader, self._kernels) for x in call.bodies]
+            for call in program.calls
         }
         self._constants = [backend.storage_of(array) for _, array in program.constants]
         self._starts = [step for action, step in program.events if action == "start"]
@@ -49,7 +58,8 @@ class Executable:
         self._small = [index for index, view in written if view.buffer.slot == ARENA]
         self._large = [(index, view) for index, view in written if view.buffer.slot != ARENA]
         self._idle: list[Binding] = []
-        self._arenas, self._arena_bytes = pool_of(backend), program.arena_bytes + self._kernels.scratch_bytes
+        self._arenas = pool_of(backend)
+        self._arena_bytes = program.arena_bytes + self._kernels.scratch_bytes.get(program, 0)
         self._arenas.register(self, self._arena_bytes)
 
     def run(self, inputs: Iterable[Storage], digest: int, what: object) -> list[Any]:

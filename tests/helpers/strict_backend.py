@@ -63,7 +63,7 @@ class StrictBackend(Backend):
         return [DeviceArray(self.storage_of(x), x.shape, x.dtype) for x in results]
 
     def load(self, program, threads):
-        return Kernels(lambda: StrictFrame(self, program.rank))
+        return Kernels(lambda _: StrictFrame(self, program.rank))
 
     def memory_at(self, address, nbytes):
         """What a kernel on the device sees."""

@@ -71,9 +71,11 @@ class CBackend(NumpyBackend):
         """Compile the program's kernels, or find them in the cache."""
         if program.rank == 0:
             warn_if_distrusted()
-        launches = {call: launch for call in program.calls if (launch := _lower(call, program.rank, threads))}
+        launches = {call: launch for call in program.all_calls() if (launch := _lower(call, program.rank, threads))}
         library = Library(kernel.body for launch in launches.values() for kernel in launch.in_order())
-        return Kernels(lambda: CFrame(program, launches, library), launches, scratch_bytes(launches.values()))
+        programs = program, *(body for call in program.all_calls() for body in call.bodies)
+        scratch = {x: scratch_bytes(launches[call] for call in x.calls if call in launches) for x in programs}
+        return Kernels(lambda x: CFrame(x, launches, library), launches, scratch)
 
     def source(self, call: Call, rank: int, name: str) -> str | None:
         """The C of a generated kernel."""

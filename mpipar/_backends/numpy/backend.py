@@ -49,7 +49,7 @@ class NumpyBackend(Backend):
 
     def load(self, program: Program, threads: int) -> Kernels:
         """There is nothing to prepare."""
-        return Kernels(lambda: NumpyFrame(program.rank))
+        return Kernels(lambda _: NumpyFrame(program.rank))
 
 
 class NumpyFrame(Frame):
