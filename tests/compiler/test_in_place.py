@@ -25,6 +25,21 @@ def test_the_gradients_of_many_slices_add_up_in_one_tensor():
         assert mp.jit(mp.grad(recurrence)).plan(z).peak_bytes < 8 * z.dtype.itemsize * z.size
 
 
+@pytest.mark.parametrize("width", [(), (5,), (3, 2100)])
+def test_a_long_scatter_add_adds_to_its_table_whatever_bits_that_holds(width):
+    index, updates = np.arange(600) ** 2 % 19, distinct(600, *width, dtype=np.float32)
+    table = distinct(21, *width, dtype=np.float32, seed=1)
+    table[:12] = np.arange(12, dtype=np.uint32).view(np.float32).reshape(-1, *[1] * len(width))  # like row numbers
+    table[16] = np.inf
+    expected = table.astype(np.float64)
+    np.add.at(expected, index, updates)
+    state = mp.tensor(table)
+    add = mp.jit(lambda index, updates: mp.assign(state, state.at[index].add(updates)))
+    add(index, updates)
+    close(state, expected, 1e-7)
+    assert "add" not in [kernel.name for kernel in add.plan(index, updates).kernels]
+
+
 @pytest.mark.parametrize("key", [lambda at: (0, slice(7, 8)), lambda at: (slice(None), at)], ids=["slice", "index"])
 @pytest.mark.parametrize("verb", ["set", "add"])
 def test_a_write_to_state_copies_nothing_and_spares_those_who_hold_the_old_value(verb, key):

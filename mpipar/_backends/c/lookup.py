@@ -20,11 +20,10 @@ class Lookup(KernelPattern):
     overwritable = (2,)
 
     def match(self, node: Node, uses: Mapping[Value, int]) -> Sequence[Node] | None:
-        """One of the three, or `earlier + scatter` if the sums are short."""
+        """One of the three, or `earlier + scatter`."""
 
         def can_add(addend: Value, op: Op) -> bool:
-            is_short = op.primitive is scatter and not sums_in_float64(op, op.type.shape, op.operands[0].shape)
-            return is_short and addend.type is op.type and _has_kernel(op)
+            return op.primitive is scatter and addend.type is op.type and _has_kernel(op)
 
         return with_addend(node, uses, lambda op: op.primitive in (gather, scatter, put), can_add)
 
@@ -46,28 +45,42 @@ class Lookup(KernelPattern):
         views, start = [result, index, data], block.start[axis]
         if op.primitive is put or not sums_in_float64(op, result.shape, data.shape):
             return _launch(views, axis, start, _SET if op.primitive is put else _ADD)._replace(first=first)
-        launch, sums = _launch(views, axis, start, _ADD_IN_DOUBLE), min(result.size, data.size)
-        body = f"accumulator *sums = (accumulator *)p[0];\nu32 used = 0;\n{launch.body}\n{_STORE_SUMS}"
-        return launch._replace(body=body, scratch_bytes=16 * sums, first=first) if sums < 2**32 else None
+        return _long_sums(views, axis, start)._replace(first=first) if min(result.size, data.size) < 2**32 else None
 
 
 _READ = "{value} = (u64)row < rows ? {cell} : 0;"
 _SET = "if ((u64)row < rows) {cell} = {value};"
 _ADD = "if ((u64)row < rows) {cell} += {value};"
-_ADD_IN_DOUBLE = "if ((u64)row < rows) *accumulator_of(&{cell}, sums, &used) += {value};"
-_STORE_SUMS = "for (u32 i = 0; i < used; i++) *sums[i].element = sums[i].total;"
+_ADD_IN_DOUBLE = "if ((u64)row < rows) *totals_of(&sums, &{cell}) += {value};"
+_ADD_LINE_IN_DOUBLE = """if ((u64)row >= rows) break;
+double *totals = totals_of(&sums, &{cell});
+for (; j < length; j++) totals[j] += {value};"""
 
 
 def _has_kernel(op: Op) -> bool:
     return op.primitive is not scatter or (op.params["kind"] == "sum" and op.type.dtype not in dtypes.HALVES)
 
 
-def _launch(views: list[View], axis: int, first_row: int, statement: str) -> Launch:
+def _long_sums(views: list[View], axis: int, first_row: int) -> Launch:
+    """Adds in double. Where one index stands for a whole last dim, as in an embedding, so does one accumulator."""
+    table, index, updates = views
+    last = len(table.shape) - 1
+    by_lines = axis < last and table.shape[last] > 1 and not index.broadcast_strides(last + 1)[last]
+    launch = _launch(views, axis, first_row, _ADD_LINE_IN_DOUBLE if by_lines else _ADD_IN_DOUBLE, by_lines)
+    width, at = table.shape[-1] if by_lines else 1, len(launch.numbers)
+    lines = min(table.size, updates.size) // width
+    shape = f"n[{at + 1}], {table.strides[-1]}" if by_lines else "1, 0"
+    head = f"accumulators sums = {{(float **)p[0], (double *)p[0] + n[{at}], {shape}}};"
+    body, numbers = f"{head}\n{launch.body}\nstore_totals(&sums);", [*launch.numbers, lines, width]
+    return Launch(body, views, numbers, scratch_bytes=8 * lines * (1 + width))
+
+
+def _launch(views: list[View], axis: int, first_row: int, statement: str, by_lines: bool = False) -> Launch:
     """Runs a statement on each `value` that is picked, in row-major order, and on its `cell` of the table."""
     table, index, picked = views
     ndim, element = len(picked.shape), stored_type(table.dtype)
     table_strides = tuple(0 if dim == axis else step for dim, step in enumerate(table.broadcast_strides(ndim)))
-    nest = Nest(picked.shape, [table_strides, index.broadcast_strides(ndim), picked.broadcast_strides(ndim)], False)
+    nest = Nest(picked.shape, [table_strides, index.broadcast_strides(ndim), picked.broadcast_strides(ndim)], by_lines)
     lines = [
         f"const i64 first = {nest.number(first_row)}, stride = {nest.number(table.strides[axis])};",
         f"const u64 rows = {nest.number(table.shape[axis])};",

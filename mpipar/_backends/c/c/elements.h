@@ -124,13 +124,28 @@ INLINE u64 threefry(u64 key, u64 counter) {
     return (u64)right << 32 | left;
 }
 
-/* A long scatter-add sums in double. Until it ends, an element that has been hit holds its accumulator's number. */
-typedef struct { double total; float *element; } accumulator;
+/* A long scatter-add sums in double, in lines of `width` elements that lie `step` apart. Until it ends, the first element
+   of a line that has been hit holds its number. Other bits may look like a number, but `lines` does not lead back there. */
+typedef struct {
+    float **lines;
+    double *totals;
+    i64 width, step;
+    u32 used;
+} accumulators;
 
-INLINE double *accumulator_of(float *element, accumulator *all, u32 *used) {
-    u32 *number = (u32 *)element;
-    if (!*number) all[*used] = (accumulator){0, element}, *number = ++*used;
-    return &all[*number - 1].total;
+INLINE double *totals_of(accumulators *all, float *line) {
+    u32 number = *(u32 *)line;
+    if (number >= all->used || all->lines[number] != line) {
+        all->lines[number = all->used++] = line;
+        for (i64 j = 0; j < all->width; j++) all->totals[number * all->width + j] = line[j * all->step];
+        *(u32 *)line = number;
+    }
+    return all->totals + number * all->width;
+}
+
+INLINE void store_totals(const accumulators *all) {
+    for (i64 i = 0; i < all->used; i++)
+        for (i64 j = 0; j < all->width; j++) all->lines[i][j * all->step] = all->totals[i * all->width + j];
 }
 
 /* Reductions of one row. Their order is fixed, so replicas get the same bits. */
