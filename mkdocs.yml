@@ -52,6 +52,7 @@ nav:
       - checkpoints.md
       - gpt.md
       - launching.md
+      - collectives.md
       - inspecting.md
       - testing.md
       - troubleshooting.md

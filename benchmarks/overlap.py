@@ -13,31 +13,16 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-WAYS = "sequential", "interleave with Iallreduce", "interleave"
+WAYS = ("sequential", "messages"), ("interleave", "mpi"), ("interleave", "messages")
+"""Schedules, each with a setting for collectives."""
 
 
-class LibraryAllReduce:
-    """Takes the place of mpipar's transfers, to show what MPI's own collective would hide when polled as often."""
-
-    def __init__(self, world, bucket, scratch, sources, targets):
-        self.comm, self.pairs = world.comm, list(zip(sources, targets))
-
-    def start(self, tag):
-        self.requests = [self.comm.Iallreduce(source, target) for source, target in self.pairs]
-
-    def test(self):
-        return all([request.Test() for request in self.requests])
-
-    def peers(self):
-        return range(self.comm.size)
-
-
-def on_each_host() -> None:
+def on_each_host(schedule: str, collectives: str) -> None:
     import mpipar as mp
-    from mpipar._runtime import mirror
 
+    mp.init(collectives=collectives)
     pairs = [mp.nn.Sequential(mp.nn.Linear(512, 2048, False), mp.gelu, mp.nn.Linear(2048, 512, False)) for _ in "1234"]
-    model, own, found = mp.nn.Sequential(*pairs), mirror.Transfer, {}
+    model = mp.nn.Sequential(*pairs)
     mp.parallelize(model, mp.make_mesh(tp=2), {"*.0.weight": [mp.Shard(1)], "*.2.weight": [mp.Shard(0)]})
     optimizer, rows = mp.optim.SGD(model.parameters()), mp.random.normal((512, 512))
 
@@ -47,23 +32,21 @@ def on_each_host() -> None:
         return mp.square(h).mean()
 
     @mp.jit
-    def step(way):
-        mp.microbatch(loss_of, 2, combine="mean", schedule=way.split()[0])(rows).backward()
+    def step():
+        mp.microbatch(loss_of, 2, combine="mean", schedule=schedule)(rows).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    for way in WAYS:
-        mirror.Transfer, marks = LibraryAllReduce if "Iallreduce" in way else own, []
-        for _ in range(20):
-            step(way)
-            marks.append(time.perf_counter())
-        wire = sum(entry.bytes_received for entry in step.plan(way).collectives) * 8e-9
-        found[way] = min(b - a for a, b in zip(marks, marks[1:])), wire
-    mp.print(json.dumps(found))
+    marks = []
+    for _ in range(20):
+        step()
+        marks.append(time.perf_counter())
+    wire = sum(entry.bytes_received for entry in step.plan().collectives) * 8e-9
+    mp.print(json.dumps([min(b - a for a, b in zip(marks, marks[1:])), wire]))
 
 
-def measure(rate: str) -> dict:
-    sys.path.insert(0, str(ROOT / "tests"))
+def measure(rate: str, way: tuple[str, str]) -> list[float]:
+    sys.path.insert(0, str(ROOT / "tests" / "helpers"))
     from cluster import remote_shell, two_hosts
 
     with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
@@ -74,19 +57,21 @@ def measure(rate: str) -> dict:
         places = ["-localhost", hosts[0].address, "-hosts", ",".join(host.address for host in hosts), "-n", "2"]
         mpirun = ["timeout", "300", Path(sys.executable).with_name("mpirun"), *launcher, *places]
         environment = os.environ | {"UCX_TLS": "tcp,self", "OMP_NUM_THREADS": "1"}
-        output = subprocess.check_output(
-            [*hosts[0].enter(), *mpirun, sys.executable, __file__, "rank"], env=environment
-        )
+        output = subprocess.check_output([*hosts[0].enter(), *mpirun, sys.executable, __file__, *way], env=environment)
     return json.loads(output.splitlines()[-1])
 
 
-if sys.argv[1:] == ["rank"]:
-    on_each_host()
+if sys.argv[1:]:
+    on_each_host(*sys.argv[1:])
 else:
-    rounds = [[measure(rate) for rate in ("100gbit", "1gbit")] for _ in range(3)]
-    print("\n| Schedule | free link, ms | 1 Gbit/s, ms | on the wire, ms | hidden |\n|---|---|---|---|---|")
+    print(
+        "\n| Schedule | collectives | free link, ms | 1 Gbit/s, ms | on the wire, ms | hidden |"
+        + "\n"
+        + "|---" * 6
+        + "|"
+    )
     for way in WAYS:
-        (free, wire), (limited, _) = (min(found[way] for found in side) for side in zip(*rounds))
-        print(
-            f"| {way} | {1e3 * free:.0f} | {1e3 * limited:.0f} | {1e3 * wire:.0f} | {1 - (limited - free) / wire:.0%} |"
-        )
+        rounds = [[measure(rate, way) for rate in ("100gbit", "1gbit")] for _ in range(3)]
+        (free, wire), (limited, _) = map(min, zip(*rounds))
+        times = " | ".join(f"{1e3 * seconds:.0f}" for seconds in (free, limited, wire))
+        print(f"| {' | '.join(way)} | {times} | {1 - (limited - free) / wire:.0%} |")

@@ -8,9 +8,10 @@ cd "$root"
 without_banner() { sed '/= MPI Information =/,/^mpi4py config:/d'; }
 
 # 3 ranks cut unevenly, and 8 make meshes whose axes have 2 ranks, so 2 ranks have little else to find.
-tier=() worlds=("2 mpi and quick" "3 mpi" "8 mpi")
+# Each world has its ranks, the hosts that MPICH takes them to be on, its collectives, and its tests.
+tier=() worlds=("2 1 auto mpi and quick" "3 1 mpi mpi" "8 2 auto mpi")
 if [[ ${1:-} == --quick ]]; then
-  tier=(-m quick) worlds=("3 mpi and quick")
+  tier=(-m quick) worlds=("3 1 auto mpi and quick")
   shift
 fi
 
@@ -21,9 +22,10 @@ timeout 1500 "$python" -m pytest -q --with-mpi "${side_by_side[@]}" ${tier[@]+"$
 # Only rank 0 reports. A failure on any rank is printed to stderr, and ends the job.
 none_selected=5
 for world in "${worlds[@]}"; do
-  read -r ranks marks <<<"$world"
+  read -r ranks hosts collectives marks <<<"$world"
   pytest=("$python" -m pytest -q --no-summary --only-mpi -m "$marks" -p no:cacheprovider "$@")
-  echo "== $ranks ranks"
+  echo "== $ranks ranks, $hosts hosts, $collectives collectives"
+  export MPIR_CVAR_NUM_CLIQUES=$hosts MPIPAR_COLLECTIVES=$collectives
   timeout 900 "${mpirun[@]}" -n 1 "${pytest[@]}" : -n $((ranks - 1)) sh -c 'exec "$@" >/dev/null' sh "${pytest[@]}" |
     without_banner || (($? == none_selected && $# > 0))
 done

@@ -35,6 +35,7 @@ from mpipar._base.errors import (
     TraceError,
 )
 from mpipar._base.version import __version__
+from mpipar._machine.cost import Machine
 from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
 from mpipar._ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
@@ -122,7 +123,7 @@ from mpipar._ops.sorting import argsort, sort, top_k
 from mpipar._report.plan import Plan
 from mpipar._report.profile import Profile
 from mpipar._report.profiler import profile
-from mpipar._sharding.collective import Collective
+from mpipar._sharding.collective import Collective, Stage
 from mpipar._sharding.placements import Partial, Placement, Replicate, Shard
 from mpipar._tensor.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from mpipar._tensor.distribute import from_local, reshard, shard_tensor, tensor
@@ -144,8 +145,9 @@ from mpipar.nn._parallelize import parallelize, shard_parameters
 
 __all__ = [
     "ArgumentError", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
-    "GradientError", "IndexingError", "MismatchError", "Operator", "Partial", "Placement", "Plan", "ProcessMesh",
-    "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Tensor", "TraceError", "__version__", "abs",
+    "GradientError", "IndexingError", "Machine", "MismatchError", "Operator", "Partial", "Placement", "Plan",
+    "ProcessMesh", "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Stage", "Tensor", "TraceError",
+    "__version__", "abs",
     "absolute", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign",
     "astype", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
     "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",

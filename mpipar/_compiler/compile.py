@@ -15,6 +15,7 @@ from mpipar._compiler.target import Target
 from mpipar._ir import verify
 from mpipar._ir.graph import Graph
 from mpipar._ir.primitive import Op
+from mpipar._sharding.network import Network
 
 
 class Compilation:
@@ -24,19 +25,29 @@ class Compilation:
         graph: The partitioned graph.
         target: The back end.
         world_size: The number of ranks.
+        network: Where they are.
         donated: By output, the input whose memory it is written to.
         runner: The loop or branch of another plan whose body it is, which provides the memory of all its outputs.
     """
 
     def __init__(
-        self, graph: Graph, target: Target, world_size: int, donated: dict[int, int], runner: Op | None = None
+        self,
+        graph: Graph,
+        target: Target,
+        world_size: int,
+        network: Network,
+        donated: dict[int, int],
+        runner: Op | None = None,
     ) -> None:
         self.target, self.world_size, self._donated, self._runner = target, world_size, donated, runner
+        self.network = network
         self.graph = verify.after("simplifying", simplify(graph, target))
         steps = fuse(self.graph, target)
         self._bodies: dict[Step, list[Compilation]] = {}
         for step in steps:
-            bodies = self._bodies[step] = [Compilation(x, target, world_size, {}, step.op) for x in step.op.bodies]
+            bodies = self._bodies[step] = [
+                Compilation(x, target, world_size, network, {}, step.op) for x in step.op.bodies
+            ]
             step.body_seconds = max((body.seconds for body in bodies), default=0.0)
         self.events = schedule(steps, {self.graph.outputs[out]: graph.inputs[index] for out, index in donated.items()})
         if verify.is_on:
@@ -50,7 +61,7 @@ class Compilation:
     def program(self, rank: int) -> Program:
         """What `rank` does."""
         types = [value.type for value in self.graph.inputs]
-        program = Program(rank, self.world_size, self.events, types, self._donated)
+        program = Program(rank, self.world_size, self.network, self.events, types, self._donated)
         project(program, self.graph, lambda step: [body.program(rank) for body in self._bodies[step]])
         params = self._runner.params if self._runner else {}
         if self._runner:

@@ -11,6 +11,7 @@ from mpipar._compiler.schedule import Event
 from mpipar._compiler.steps import Step
 from mpipar._sharding.layout import Shape, TensorType, row_major
 from mpipar._sharding.messages import Bucket
+from mpipar._sharding.network import Network
 
 ALIGNMENT = 64
 ARENA = 0
@@ -98,6 +99,7 @@ class Program:
 
     rank: int
     world_size: int
+    network: Network
     events: list[Event]
     """The one order, for all ranks."""
     input_types: list[TensorType]

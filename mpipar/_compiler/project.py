@@ -93,7 +93,7 @@ class _Projection:
         self.program.calls.append(Call("run", step, inputs, outputs, spare, bodies=self._bodies(step)))
 
     def start(self, step: Step) -> None:
-        planned = bucket(step.legs, self.rank)
+        planned = bucket(step.legs, self.rank, self.program.network)
         inputs = [self._contiguous(x, leg.source, step) for x, leg in zip(step.inputs, step.legs)]
         outputs = [self.fresh(node) for node in step.outputs]
         call = self._started[step] = Call("start", step, inputs, outputs, Buffer(planned.scratch_bytes), planned)

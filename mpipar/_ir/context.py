@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from mpipar._sharding.grid import Grid
+from mpipar._sharding.network import Network
 
 
 class Scope(NamedTuple):
@@ -50,6 +51,8 @@ class Engine:
     grid: Grid
     """All the ranks."""
     rank: int
+    network = Network()
+    """Of a root: where its ranks are."""
 
     @property
     def root(self) -> "Engine":

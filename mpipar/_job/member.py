@@ -50,7 +50,9 @@ class Member:
         self._watchdog = Watchdog(self.comm.Dup(), self._journal)
 
         node = self.comm.Split_type(self.MPI.COMM_TYPE_SHARED)
-        allowances = node.allgather(cpu_allowance())
+        ranks, allowances = zip(*node.allgather((self.rank, cpu_allowance())))
+        self.host: int = min(ranks)
+        """The lowest of the ranks that share memory with this one."""
         self.cpu_share, self.is_crowded = cpu_share(allowances[node.rank], allowances), is_crowded(allowances)
         node.Free()
         os.register_at_fork(after_in_child=self._on_fork)

@@ -13,7 +13,7 @@ from mpipar._compiler.simulate import Simulation, Work, simulate
 from mpipar._report.overview import Overview
 from mpipar._report.page import page
 from mpipar._report.text import byte_size
-from mpipar._sharding.collective import Collective, describe, summary
+from mpipar._sharding.collective import Collective, describe
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
     def collectives(self) -> list[Collective]:
         """The collectives in which this rank has a part, in order. Those of a loop's body are listed once."""
         steps = (call.step for call in self._program.all_calls() if call.kind == "start")
-        return [describe(step.legs, self.rank, step.origin.where, step.origin.why) for step in steps]
+        return [describe(step.legs, self.rank, self._program.network, *step.origin[:2]) for step in steps]
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -104,7 +104,9 @@ class Plan:
             step, scope = call.step, call.step.scope
             if call.kind == "start":
                 started[step] = number
-                text = f"start {summary(step.legs)}, {byte_size(next(entries).bytes_received)} in: {step.origin.why}"
+                entry = next(entries)
+                stages = ", then ".join(map(str, entry.stages)) or "nothing for this rank"
+                text = f"start {entry.what}, {byte_size(entry.bytes_received)} in, by {stages}: {entry.why}"
             elif call.kind == "wait":
                 text = f"wait  for {started[step]}"
             elif call.kind != "run":

@@ -15,6 +15,7 @@ from mpipar._runtime.consensus import first_error
 from mpipar._runtime.control import run_control
 from mpipar._runtime.hooks import call_observers
 from mpipar._runtime.mirror import BoundTransfer, Mirror, storage_of_view
+from mpipar._transport.transfer import MOST_ROUNDS
 from mpipar._transport.world import World
 
 _POLL_SECONDS = 1e-4
@@ -44,7 +45,9 @@ class Binding:
         self._starts = {call: {x.slot for x in call.buffers()} for call in program.calls if call.kind == "start"}
         self._transfers: dict[Step, BoundTransfer] = {}
         self._mirrors: dict[int, Mirror] = {}
-        self._tags = {step: 2 * number for number, (action, step) in enumerate(program.events) if action != "wait"}
+        self._tags = {
+            step: MOST_ROUNDS * number for number, (action, step) in enumerate(program.events) if action != "wait"
+        }
         self._tag, self._flying = 0, 0
         self._failures: Failures = None
         self._prologue = self._merged_actions(program.calls[: program.prologue])

@@ -24,6 +24,7 @@ from mpipar._sharding.exchange import takes_part
 from mpipar._sharding.grid import Grid, world_grid
 from mpipar._sharding.leg import Leg
 from mpipar._sharding.messages import bucket
+from mpipar._sharding.network import Network
 from mpipar._transport.transfer import Transfer
 from mpipar._transport.world import World
 
@@ -49,6 +50,11 @@ class Eager(Partitioning):
     def rank(self) -> int:  # type: ignore[override]
         """This process's rank."""
         return self.world.rank
+
+    @cached_property
+    def network(self) -> Network:  # type: ignore[override]
+        """Where the ranks are."""
+        return session().network
 
     def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
         """Compute this rank's blocks of the results."""
@@ -119,7 +125,14 @@ class Eager(Partitioning):
         if value.settled is not None and leg.target.layout is leg.source.layout.settled:
             return value.settled
         if watchers:
-            announce([(describe([leg], world.rank, now.where or user_line(), why), takes_part(leg, world.rank))])
+            announce(
+                [
+                    (
+                        describe((leg,), world.rank, self.network, now.where or user_line(), why),
+                        takes_part(leg, world.rank),
+                    )
+                ]
+            )
         source = host_block(value)
         if kept := _kept_transfer(world, leg):
             held, transfer, target = kept
@@ -133,7 +146,10 @@ class Eager(Partitioning):
 
 def _transfer(world: World, leg: Leg, source: np.ndarray) -> tuple[Transfer, np.ndarray]:
     """A leg bound to `source` and to a new target."""
-    planned, target = bucket((leg,), world.rank), np.empty(leg.target.local_shape(world.rank), source.dtype)
+    planned, target = (
+        bucket((leg,), world.rank, EAGER.network),
+        np.empty(leg.target.local_shape(world.rank), source.dtype),
+    )
     return Transfer(world, planned, np.empty(planned.scratch_bytes, np.uint8), [source], [target]), target
 
 

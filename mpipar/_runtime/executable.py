@@ -113,8 +113,8 @@ class Executable:
 
     @cached_property
     def _collectives(self) -> list[tuple[Collective, bool]]:
-        rank = self._program.rank
-        return [(describe(x.legs, rank, *x.origin[:2]), takes_part(x.legs[0], rank)) for x in self._starts]
+        rank, network = self._program.rank, self._program.network
+        return [(describe(x.legs, rank, network, *x.origin[:2]), takes_part(x.legs[0], rank)) for x in self._starts]
 
 
 def _load_together(program: Program, backend: Backend, session: Session) -> tuple[Backend, Kernels]:

@@ -5,12 +5,15 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import threadpoolctl
 
 from mpipar._base.errors import ArgumentError, CommunicationError
 from mpipar._job.exits import Exits
 from mpipar._job.launcher import running_mpi
 from mpipar._job.shared_memory import unlink_segments
+from mpipar._machine.cost import DEFAULT_MACHINE
+from mpipar._machine.networks import network_of, way_of_collectives
 from mpipar._transport.world import World
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -18,21 +21,27 @@ _TIMEOUT_SECONDS = 600
 
 
 class Session:
-    """The world, and the number of threads that each rank computes with."""
+    """The world, its network, and the number of threads that each rank computes with."""
 
-    def __init__(self, comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self, comm: Any = None, timeout: float | None = None, threads: int | None = None, collectives: str | None = None
+    ) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ArgumentError(f"threads must be a whole number of at least 1, or None, not {threads!r}")
         if comm is not None and not ((MPI := running_mpi()) and isinstance(comm, MPI.Intracomm) and comm):
             raise ArgumentError(f"comm must be an mpi4py intracommunicator that this process is in, not {comm!r}")
+        way = way_of_collectives(collectives)
         self.world = World(comm, _timeout(timeout))
         if comm is None:
             unlink_segments()
             if self.world.size > 1:
                 Exits(self.world)
         # The order of a threaded sum depends on the count, so replicas stay bit-identical only if all use the same.
-        self.threads = self.world.extremes([threads or _fair_share(self.world)], "the start of mpipar")[0][0]
+        mine = threads or _fair_share(self.world), self.world.host, way
+        counts, hosts, ways = zip(*self.world.share(mine, "the start of mpipar"))
+        self.threads: int = min(counts)
         threadpoolctl.threadpool_limits(self.threads)
+        self.network = network_of(np.array(hosts), ways[0], DEFAULT_MACHINE)  # a launcher may not pass variables on
 
 
 def _timeout(given: float | None) -> float:
@@ -54,12 +63,14 @@ def _fair_share(world: World) -> int:
 _session: Session | None = None
 
 
-def start(comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:
+def start(
+    comm: Any = None, timeout: float | None = None, threads: int | None = None, collectives: str | None = None
+) -> None:
     """Start with these settings."""
     global _session
     if _session is not None:
         raise CommunicationError("mpipar has already started; call mp.init() once, before any other mpipar call")
-    _session = Session(comm, timeout, threads)
+    _session = Session(comm, timeout, threads, collectives)
 
 
 def session() -> Session:

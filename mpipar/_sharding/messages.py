@@ -1,10 +1,14 @@
-"""Lays the pieces of a bucket of legs out as messages and staging memory."""
+"""Lays the pieces of a bucket of legs out as messages and staging memory, or hands them to relays."""
 
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from mpipar._sharding.exchange import Exchange, exchanges
 from mpipar._sharding.leg import Leg
+from mpipar._sharding.meeting import Meeting, meetings
+from mpipar._sharding.network import Network
+from mpipar._sharding.relay import Relay, needs_relay, relay
 
 _PACK_BELOW_BYTES = 1 << 17
 """In a bucket, blocks smaller than this share one message per peer. Larger ones travel from where they lie."""
@@ -33,7 +37,15 @@ class Bucket:
     legs: tuple[Leg, ...]
     rank: int
     rounds: tuple[tuple[Part, ...], ...]
+    """Of the legs whose pieces go straight to their receivers."""
+    relays: tuple[tuple[Relay, ...], ...]
+    """The rounds of the other legs, of which those that meet in the same groups travel as one."""
     scratch_bytes: int
+
+    @cached_property
+    def calls_library(self) -> bool:
+        """Whether any of its hops is a collective of MPI."""
+        return any(hop and hop.calls_library for chain in self.relays for round in chain for hop in round.hops)
 
 
 def is_packed(legs: tuple[Leg, ...], leg: Leg) -> bool:
@@ -42,17 +54,26 @@ def is_packed(legs: tuple[Leg, ...], leg: Leg) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def bucket(legs: tuple[Leg, ...], rank: int) -> Bucket:
+def bucket(legs: tuple[Leg, ...], rank: int, network: Network) -> Bucket:
     """Plan the transfer of `legs` for `rank`."""
-    rounds: list[list[Part]] = [[] for _ in range(max(len(leg.types) for leg in legs) - 1)]
+    rounds: defaultdict[int, list[Part]] = defaultdict(list)
+    relayed: defaultdict[tuple[Meeting, ...], dict[int, Leg]] = defaultdict(dict)
     scratch = 0
     for index, leg in enumerate(legs):
+        scratch += sum(stop.block_bytes + 64 for stop in leg.types[1:-1])
+        if any(needs_relay(meeting, rank, network) for meeting in meetings(leg)):
+            relayed[meetings(leg)][index] = leg
+            continue
         packed = is_packed(legs, leg)
-        for parts, exchange in zip(rounds, exchanges(leg, rank)):
+        for number, exchange in enumerate(exchanges(leg, rank)):
             # Of two addends, the one that arrives can land in the target, since a + b equals b + a exactly.
             lands = not exchange.reduces or (len(exchange.addends.peers) == 2 and exchange.own is not None)
             lands = lands and exchange.receives.are_contiguous and not packed
-            parts.append(Part(index, exchange, packed or not exchange.sends.are_contiguous, not lands))
-            scratch += parts[-1].staging_bytes
-        scratch += sum(stop.block_bytes + 64 for stop in leg.types[1:-1])
-    return Bucket(legs, rank, tuple(map(tuple, rounds)), scratch)
+            rounds[number].append(Part(index, exchange, packed or not exchange.sends.are_contiguous, not lands))
+            scratch += rounds[number][-1].staging_bytes
+    relays = tuple(
+        tuple(relay(some, number, meeting, rank, network) for number, meeting in enumerate(all_meetings))
+        for all_meetings, some in relayed.items()
+    )
+    scratch += sum(round.scratch_bytes for chain in relays for round in chain)
+    return Bucket(legs, rank, tuple(map(tuple, rounds.values())), relays, scratch)

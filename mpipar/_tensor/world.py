@@ -13,15 +13,19 @@ from mpipar._sharding.collective import Collective
 from mpipar._sharding.leg import KINDS
 
 
-def init(comm: Any = None, timeout: float | None = None, threads: int | None = None) -> None:
+def init(
+    comm: Any = None, timeout: float | None = None, threads: int | None = None, collectives: str | None = None
+) -> None:
     """Start mpipar with other settings than the defaults. Optional; it must come before any other call.
 
     Args:
         comm: An mpi4py communicator to use as the world. It is duplicated, and its owner keeps the handling of exit.
         timeout: Seconds that a rank waits for others before it ends the job. By default `MPIPAR_TIMEOUT`, or 600.
         threads: Threads for each rank. By default a node's cores are shared out among its ranks.
+        collectives: `"mpi"` for MPI's own collectives, `"messages"` for point-to-point messages, or `"auto"` to choose
+            by the size of each group. By default `MPIPAR_COLLECTIVES`, or `"auto"`. Rank 0's setting holds for all.
     """
-    start(comm, timeout, threads)
+    start(comm, timeout, threads, collectives)
 
 
 def rank() -> int:

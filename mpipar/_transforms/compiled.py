@@ -101,7 +101,9 @@ class Compiled:
         self.graph = trace.one_process_graph(self.inputs, outputs)
         """From the state and arguments that it reads, to the state that it writes and then its results."""
         partitioned = trace.partitioned_graph(self.inputs, outputs)
-        self._compilation = Compilation(partitioned, selected.backend, trace.grid.size, self._donated)
+        self._compilation = Compilation(
+            partitioned, selected.backend, trace.grid.size, trace.root.network, self._donated
+        )
         trace.journal.cells.clear()  # the graph is cyclic, and would keep the tensors until the next full collection
         self._rank, self._what = trace.rank, f"a call of the jitted function {name}"
 

@@ -11,12 +11,12 @@ from oracles import close
 import mpipar as mp
 from mpipar._backends.c import library
 from mpipar._partition import recording
-from mpipar._transport import transfer
+from mpipar._transport import places
 
 
 @pytest.mark.mpi
 def test_long_messages_are_cut(monkeypatch):
-    monkeypatch.setattr(transfer, "MESSAGE_BYTES", 100)
+    monkeypatch.setattr(places, "MESSAGE_BYTES", 100)
     mesh, array = mp.make_mesh(cut_short=-1), np.arange(41.0 * 19).reshape(41, 19)
     x = mp.reshard(mp.shard_tensor(array, mesh, [mp.Shard(0)]), mesh, [mp.Shard(1)])
     close(x @ x.T, array @ array.T)

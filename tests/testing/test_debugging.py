@@ -8,7 +8,7 @@ from oracles import close, distinct, square_mesh
 
 import mpipar as mp
 from mpipar._runtime import eager
-from mpipar._transport import transfer
+from mpipar._transport import places, rounds
 
 pytestmark = [pytest.mark.mpi, pytest.mark.quick]
 
@@ -101,14 +101,14 @@ def test_strategies_pending_sums_and_jit_match_serial():
 
 
 def forget_transfers():
-    transfer._plan.cache_clear()
+    rounds.rounds_of.cache_clear()
     eager._kept_transfer.cache_clear()
 
 
 def test_a_fault_in_communication_is_found(monkeypatch):
     if mp.world_size() == 1:
         pytest.skip("nothing is communicated")
-    monkeypatch.setitem(transfer._COMBINE, "sum", np.maximum)
+    monkeypatch.setitem(places._COMBINE, "sum", np.maximum)
     forget_transfers()
     try:
         with pytest.raises(AssertionError, match="result 1 differs in 1 of 1 elements.*on one process 153"):

@@ -69,6 +69,15 @@ def test_collectives_have_their_usual_names_and_the_users_line():
     assert all(entry.where.startswith(__file__) and entry.why == "reshard" for entry in log)
 
 
+def hosts_of_ranks(comm):
+    from mpi4py import MPI
+
+    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    lowest = min(host.allgather(comm.rank))
+    host.Free()
+    return np.array(comm.allgather(lowest))
+
+
 @pytest.mark.parametrize("size", [7, 30_000])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, mp.bfloat16])
 def test_replicas_of_a_sum_are_bit_identical_and_half_precision_adds_in_float32(dtype, size):
@@ -76,9 +85,8 @@ def test_replicas_of_a_sum_are_bit_identical_and_half_precision_adds_in_float32(
     addends = np.random.default_rng(0).standard_normal((mp.world_size(), size)).astype(dtype)
     with mp.record_collectives() as log:
         total = mp.reshard(mp.from_local(addends[mp.rank()], mesh, [Partial()]), mesh, [Replicate()])
-    expected = np.zeros(size, np.float32)
-    for addend in addends:
-        expected += addend.astype(np.float32)
+    hosts = hosts_of_ranks(mesh.comm("x"))
+    expected = sum(sum(addends[hosts == host].astype(np.float32)) for host in np.unique(hosts))
     assert total.local.tobytes() == expected.astype(dtype).tobytes()
     assert sum(entry.bytes_received for entry in log) % np.dtype(dtype).itemsize == 0
     assert size < 100 or sum(entry.bytes_received for entry in log) < 2 * addends[0].nbytes

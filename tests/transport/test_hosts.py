@@ -1,0 +1,75 @@
+"""Real jobs whose collectives go in stages between hosts, or through MPI's own calls."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from cluster import remote_shell, two_hosts
+from jobs import MPIRUN, job_environment, run_script
+from watched import assert_one_message, line, run_watched
+
+TRANSFERS_IN_FLIGHT = """
+    import time
+    mesh, rng, r = mp.make_mesh(x=-1), np.random.default_rng(0), mp.rank()
+    addends = [rng.integers(-99, 99, (5, size, 3)).astype("f4") for size in (40_000, 1, 9, 2_000, 0, 40_001)]
+    cuts = [mp.Replicate(), mp.Shard(0), mp.Shard(1)]
+
+    @mp.jit
+    def settled(pending):
+        return [mp.reshard(mp.reshard(x, mesh, [cuts[n % 3]]), mesh, [cuts[n // 3]]) for n, x in enumerate(pending)]
+
+    pending = [mp.from_local(x[r], mesh, [mp.Partial()]) for x in addends]
+    for turn in range(6):
+        time.sleep(0.02 * (r == turn))
+        for ours, parts in zip(settled(pending), addends):
+            np.testing.assert_array_equal(ours.local, parts.sum(0)[ours.local_slices])
+    stages = [stage for entry in settled.plan(pending).collectives for stage in entry.stages]
+    mp.print(sorted({(stage.call == "Isend", stage.leaves_host) for stage in stages}))
+"""
+
+
+@pytest.mark.parametrize("way", ["mpi", "messages"], ids=["library", "messages"])
+def test_transfers_of_all_sizes_overtake_each_other_on_hosts_of_three_and_two_ranks(way, tmp_path):
+    job = run_script(5, tmp_path, TRANSFERS_IN_FLIGHT, MPIR_CVAR_NUM_CLIQUES=2, MPIPAR_COLLECTIVES=way)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.strip() == str([(way == "messages", False), (way == "messages", True)])
+
+
+@pytest.mark.parametrize("before", ["", "x.numpy()"], ids=["first", "later"])
+@pytest.mark.parametrize("other", ["y", "mp.concatenate([y[:, None]] * 99, 1)"], ids=["alike", "longer"])
+def test_collectives_of_the_library_do_not_pair_up_when_ranks_disagree(before, other, tmp_path):
+    source = f"{before}\nif r: print('got', (x).numpy())\nelse: print('got', {other}.numpy(), 'too')"
+    job = run_watched(3, tmp_path, source, MPIPAR_COLLECTIVES="mpi")
+    assert_one_message(job, "ranks disagree", "rank 0:", line(tmp_path, "too"), "ranks 1, 2:", line(tmp_path, "(x)."))
+    assert "got" not in job.stdout
+
+
+def test_a_bad_setting_is_refused(tmp_path):
+    job = run_script(1, tmp_path, "mp.rank()", MPIPAR_COLLECTIVES="fast")
+    assert job.returncode and "MPIPAR_COLLECTIVES must be 'auto', 'mpi' or 'messages', not 'fast'" in job.stderr
+
+
+ON_THE_CABLE = """
+import json, pathlib, numpy as np, mpipar as mp
+mesh = mp.ProcessMesh([3, 0, 4, 1, 2], ["x"])
+pending = mp.from_local(np.full(1_000_000, mp.rank(), np.float32), mesh, [mp.Partial()])
+counts = []
+for _ in range(2):
+    assert (mp.reshard(pending * 1, mesh, [mp.Replicate()]).local == 10).all()
+    mp.barrier()
+    counts.append(int(pathlib.Path("/sys/class/net/wire/statistics/rx_bytes").read_text()))
+    mp.barrier()
+mp.print(json.dumps(counts))
+"""
+
+
+def test_an_all_reduce_puts_its_tensor_on_the_cable_once_each_way(tmp_path):
+    with two_hosts() as (first, second):
+        launcher = "-launcher", "ssh", "-launcher-exec", remote_shell([first, second], tmp_path / "ssh")
+        places = "-localhost", first.address, "-hosts", f"{first.address}:3,{second.address}:2", "-n", "5"
+        command = [*first.enter(), "timeout", "120", MPIRUN, *launcher, *places, sys.executable, "-c", ON_THE_CABLE]
+        job = subprocess.run(command, env=job_environment(UCX_TLS="tcp,self"), capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    before, after = json.loads(job.stdout.splitlines()[-1])
+    assert 4e6 < after - before < 4.5e6
