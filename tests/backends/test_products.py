@@ -191,9 +191,11 @@ def test_a_loop_that_python_unrolls_packs_its_weights_once_for_each_way_that_it_
     assert [kernel.name for kernel in step.plan(xs).kernels].count("pack") == 2
 
 
-def test_sharing_a_packed_copy_changes_no_bits(dtype):
-    xs, w = normal(4, 40, 600, dtype=dtype), normal(600, 100, dtype=dtype)
-    shared, alone = mp.jit(lambda xs, w: [x @ w for x in xs])(xs, w), mp.jit(mp.matmul)(xs[-1], w)
+@pytest.mark.parametrize("rows, columns, threads", [(40, 100, 1), (12, 8, 3)])
+def test_sharing_a_packed_copy_changes_no_bits(dtype, rows, columns, threads):
+    xs, w = normal(4, rows, 600, dtype=dtype), normal(columns, 600, dtype=dtype)
+    with on_threads(threads):
+        shared, alone = mp.jit(lambda xs, w: [x @ w.T for x in xs])(xs, w), mp.jit(lambda x, w: x @ w.T)(xs[-1], w)
     assert shared[-1].numpy().tobytes() == alone.numpy().tobytes()
 
 

@@ -164,10 +164,11 @@ static i64 multiply_dots(const product *x) {
 }
 #endif
 
-static void multiply(const product *x, const blocking *with) {
+/* `has_few_rows` is said of the whole product and not of a thread's share, so that packing changes no bits. */
+static void multiply(const product *x, const blocking *with, int has_few_rows) {
     i64 done = 0;
 #if !defined BFLOAT16
-    if (x->rows <= FEW_ROWS && !x->packed && !x->a.is_half && !x->b.is_half && !x->c.is_half) {
+    if (has_few_rows && !x->packed && !x->a.is_half && !x->b.is_half && !x->c.is_half) {
         if (x->b.column == 1) done = multiply_unpacked(x, with);
         else if (x->b.row == 1 && x->a.column == 1 && x->inner >= 4 * WORDS) done = multiply_dots(x);
         activate(x, 0, x->rows, 0, done);
@@ -238,7 +239,7 @@ KERNEL(products) {
             x = part_of(&x, 0, x.rows, start, panels * (part + 1) / parts * PANEL - start);
         }
         if (the->blas) multiply_with_blas(&x, (blas)the->blas);
-        else multiply(&x, &with);
+        else multiply(&x, &with, the->rows <= FEW_ROWS);
     }
 }
 
