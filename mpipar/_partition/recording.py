@@ -48,6 +48,12 @@ class Recorder(Partitioning):
             self.transcript.declare(value)
         return value
 
+    def adopt(self, holder: Any) -> Value:
+        """A number that an operator has wrapped in a tensor. There is no trace here to give others a placeholder."""
+        if not holder._value.is_constant:
+            raise TraceError("a function that is partitioned again may read only its arguments; pass it this tensor")
+        return holder._value
+
     def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
         """Leave the call as a node."""
         for result in results:

@@ -416,3 +416,15 @@ def test_numbers_take_the_dtype_of_their_counterparts_and_dicts_match_by_key(run
     assert [(x.item(), x.dtype) for x in last] == [(x, mp.float16) for x in (3, 2, 1.5, 0.5)]
     _, pullback = mp.vjp(lambda x: {"a": x, "b": 2 * x}, 1.0)
     assert pullback({"b": 1.0, "a": 0.0})[0].item() == 2
+
+
+@pytest.mark.parametrize("dtype", [mp.float16, mp.bfloat16], ids=str)
+def test_half_precision_is_scaled_by_a_number_inside_control_flow(dtype):
+    def decayed(x):
+        scanned, _ = mp.scan(lambda h, _: (h * 0.9, None), x, None, length=2)
+        chosen = mp.cond(x.sum() > 0, lambda h: h / 0.3, lambda h: h, x)
+        return scanned, chosen, mp.while_loop(lambda h: h.max() > 1, lambda h: h * 0.1, x)
+
+    x = np.array([1, 2, 7], dtype)
+    for found, factor in zip(mp.jit(decayed)(cut(x)), [0.81, 1 / 0.3, 0.1]):
+        close(found, factor * np.float64(x))
