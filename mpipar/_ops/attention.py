@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,7 +20,9 @@ from mpipar._ops.products import batched_dot
 from mpipar._ops.widening import product_operand, shared_half_dtype, widening
 from mpipar._partition.attention import fused_unless_cut
 from mpipar._partition.calls import reduced_if_known
-from mpipar._partition.layouts import indices
+from mpipar._partition.layouts import indices, settled
+from mpipar._partition.ring import spread_attend, spread_gradients
+from mpipar._partition.spread import choose_spread
 from mpipar._partition.tape import with_gradient
 from mpipar._primitives.attention import attend, attend_gradients
 from mpipar._primitives.movement import broadcast
@@ -157,8 +159,34 @@ def _composed(options: _Options, half: np.dtype | None, q: Tensor, k: Tensor, v:
 
 
 def _fused(options: _Options, half: np.dtype | None, operands: list[Value], whole_keys: bool) -> Value:
-    params = options._asdict() | {"whole_keys": whole_keys}
+    params = options._asdict()
     operands = [*_with_one_batch(operands[: 3 + options.masked]), *operands[3:]]
+    itemsize = (operands[0].dtype if half is None else half).itemsize
+    spread = choose_spread(operands[0], operands[1], operands[2], options.causal, itemsize)
+    if spread is not None:
+        operands = [settled(x, "an operand of attention") for x in operands]
+        if spread.repeats > 1:
+            operands[1:3] = (read(repeat(wrap(x), spread.repeats, -3)) for x in operands[1:3])
+        passes = partial(spread_attend, spread, **params), partial(spread_gradients, spread, **params)
+        return _paired(options, half, operands, *passes)
+
+    def forward(operands: Sequence[Value]) -> Sequence[Value]:
+        return attend(*operands, **params, whole_keys=whole_keys)
+
+    def backward(operands: Sequence[Value], results: Sequence[Value], seed: Value) -> Sequence[Value]:
+        return attend_gradients(*operands, *results, seed, **params, whole_keys=whole_keys)
+
+    return _paired(options, half, operands, forward, backward)
+
+
+def _paired(
+    options: _Options,
+    half: np.dtype | None,
+    operands: list[Value],
+    forward: Callable[[Sequence[Value]], Sequence[Value]],
+    backward: Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]],
+) -> Value:
+    """The first of `forward(operands)`, whose first derivative is `backward(operands, all of those, cotangent)`."""
     trains_mask = options.masked and operands[3].tracked
 
     def narrowed(operands: Sequence[Value]) -> list[Value]:
@@ -169,10 +197,10 @@ def _fused(options: _Options, half: np.dtype | None, operands: list[Value], whol
             found = vjp(partial(_composed, options, half), *map(wrap, operands))[1](wrap(seeds[0]))
             return [None if g is None else read(g) for g in found]
         seed = product_operand(wrap(seeds[0]), None if results[0].is_weight else half)  # a weight's is never rounded
-        return [*attend_gradients(*narrowed(operands), *results, seed, **params), *[None] * len(operands[3:])]
+        return [*backward(narrowed(operands), results, seed), *[None] * len(operands[3:])]
 
     with setting(taping=False):
-        results = attend(*narrowed(operands), **params)
+        results = forward(narrowed(operands))
     if now.taping and any(x.tracked for x in operands):
         results = with_gradient([*results], [*map(reduced_if_known, operands)], gradients)
     return results[0]

@@ -13,8 +13,8 @@ def fused_unless_cut(
 ) -> Value:
     """Attention on queries, keys, values and further operands.
 
-    `fused(operands, whole_keys)` needs the widths and the sequence of keys whole, and `composed(operands)` keeps their
-    cuts. Where the queries are cut along the sequence too, either would gather the keys.
+    `fused(operands, whole_keys)` needs the widths whole, and the sequence of keys too unless the queries cut theirs.
+    `composed(operands)` keeps their cuts.
     """
     q, k, v = (x.type.layout for x in operands[:3])
     if q.dims[-1] or k.dims[-1] or v.dims[-1] or ((k.dims[-2] or v.dims[-2]) and not q.dims[-2]):
