@@ -33,9 +33,14 @@ class Spread:
     repeats: int
     """How often each head of keys must be repeated for all ranks to have those of their queries."""
 
-    def type_of(self, shape: Shape, dtype: np.dtype) -> TensorType:
-        """The type of queries, keys or the like."""
-        return TensorType(shape, dtype, self._layout(self.outer, (self.ring,)))
+    @property
+    def turns(self) -> int:
+        """The ranks in a ring."""
+        return self.grid.shape[self.ring]
+
+    def type_of(self, shape: Shape, dtype: np.dtype, turn: int = 0) -> TensorType:
+        """The type of queries, keys or the like, once their blocks have been passed on `turn` times."""
+        return TensorType(shape, dtype, self._layout(self.outer, (self.ring,), turn=turn))
 
     def dealt(self, x: Value) -> Value:
         """Queries, keys or the like, from any layout."""
@@ -43,9 +48,10 @@ class Spread:
         return move(x, self.type_of(x.shape, x.dtype).layout, _WHY)
 
     def dealt_mask(self, mask: Value, queries: Shape) -> Value:
-        """A mask, with all the keys."""
+        """A mask, with all the keys. Its rows stay whole if they are, and are otherwise dealt as the queries are."""
         outer = tuple(axes if size == full else () for axes, size, full in zip(self.outer, mask.shape, queries))
-        return move(mask, self._layout(outer, (), mask.shape[-3] == queries[-3]), _WHY)
+        rows = (self.ring,) if mask.shape[-2] > 1 and any(mask.type.layout.real_dims[-2:]) else ()
+        return move(mask, self._layout(outer, rows, mask.shape[-3] == queries[-3]), _WHY)
 
     def collected(self, x: Value, layout: Layout) -> Value:
         """What `dealt` makes `x` of, under `layout`."""
@@ -54,9 +60,14 @@ class Spread:
     def _before(self) -> Layout:
         return self._layout(self.outer, (self.ring, self.ring + 1), False)
 
-    def _layout(self, outer: tuple[Axes, ...], sequence: Axes, cuts_heads: bool = True) -> Layout:
+    def _layout(self, outer: tuple[Axes, ...], sequence: Axes, cuts_heads: bool = True, turn: int = 0) -> Layout:
         heads = outer[-1] + (self.ring + 1,) * cuts_heads
-        return make_layout(self.grid, (*outer[:-1], heads, sequence, ()))
+        return make_layout(_rotated(self.grid, self.ring, turn), (*outer[:-1], heads, sequence, ()))
+
+
+@lru_cache(maxsize=4096)
+def _rotated(grid: Grid, axis: int, places: int) -> Grid:
+    return grid_of(np.roll(grid.array.reshape(grid.shape), places, axis), grid.names)
 
 
 def choose_spread(q: Value, k: Value, v: Value, causal: bool, itemsize: int) -> Spread | None:
@@ -70,7 +81,7 @@ def choose_spread(q: Value, k: Value, v: Value, causal: bool, itemsize: int) -> 
 
 
 @lru_cache(maxsize=256)
-def _cheapest(q: TensorType, values: Shape, causal: bool, itemsize: int) -> Spread | None:
+def _cheapest(q: TensorType, values: Shape, causal: bool, itemsize: int) -> Spread:
     grid, (*outer, sequence, _) = q.layout.grid, q.layout.real_dims
     (*batch, held_heads, _, _), ranks = largest_block(q.shape, q.layout), grid.count(sequence)
     (heads, queries, width), (key_heads, keys, value_width) = q.shape[-3:], values[-3:]
@@ -92,8 +103,6 @@ def _cheapest(q: TensorType, values: Shape, causal: bool, itemsize: int) -> Spre
         return 2 * dealing + 3 * (turns - 1) * passing + DEFAULT_MACHINE.compute_seconds(flops, 0)
 
     parts = min((n for n in range(1, min(ranks, held_heads) + 1) if ranks % n == 0), key=seconds)
-    if parts < ranks:
-        return None
     split, ring, renumbered = _split(grid, sequence, parts)
     cuts = tuple(tuple(renumbered[axis] for axis in axes) for axes in outer)
     return Spread(split, ring, cuts, repeats(parts))

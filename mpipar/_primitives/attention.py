@@ -6,6 +6,9 @@ key of a random draw, if `dropout` is not 0. A mask hides a key where it is fals
 
 Beside its result, `attend` gives two statistics of each row: the largest score, and the reciprocal of the sum of the
 exponentials. One number, their log-sum-exp, would lose the sum behind a mask of -1e9.
+
+Around a ring, a call sees only one block of the keys. If it `suspends`, its sums are not yet divided, and its second
+statistic is the sum of the exponentials. A call that `resumes` takes both results of that as its last operands.
 """
 
 import math
@@ -39,6 +42,27 @@ def dropout_threshold(p: float) -> int:
 def dropout_boost(p: float) -> float:
     """The factor of a weight that is kept."""
     return 1 / (1 - p) if p < 1 else 0.0
+
+
+def positions(block: Block, operand: int) -> range:
+    """Where in the sequence the rows lie that this rank has of the queries (0) or the keys (1)."""
+    type, first = block.op.operands[operand], block.operand_starts[operand][-2]
+    return range(first, first + type.local_shape(block.rank)[-2])
+
+
+def causal_lead(block: Block) -> int:
+    """Of this rank's blocks, query i may see the keys up to i plus this number."""
+    queries, keys = positions(block, 0), positions(block, 1)
+    return (queries.start - keys.start) // keys.step
+
+
+def mask_part(block: Block) -> tuple[slice, slice]:
+    """The rows and columns of this rank's block of the mask that belong to its queries and keys."""
+    mask, parts = block.op.operands[3], []
+    for operand, dim in enumerate((-2, -1)):
+        held, is_whole = positions(block, operand), mask.shape[dim] > 1 and not mask.layout.real_dims[dim]
+        parts.append(slice(held.start, held.stop, held.step) if is_whole else slice(None))
+    return parts[0], parts[1]
 
 
 def _rule(is_gradient: bool, *types: TensorType, masked: bool, dropout: float, whole_keys: bool, **_: Any) -> Rule:
@@ -97,31 +121,31 @@ def _pieces(
     block: Block, operands: Sequence[np.ndarray], scale: float, causal: bool, masked: bool, dropout: float, **_: Any
 ) -> Iterator[_Piece]:
     """Keys after the last query are left out, unless a NaN or an infinity must spread through a weight of 0."""
-    (q, k), starts = operands[:2], block.operand_starts[0]
+    (q, k), lead = operands[:2], causal_lead(block)
     length, total = q.shape[-2], k.shape[-2]
+    whole_mask = operands[3][(..., *mask_part(block))] if masked else None
     for heads, key_heads in _head_spans(block, q.shape[-3], k.shape[-3]) if q.size else ():
-        step = max(_FEWEST_ROWS, _SCORES_AT_ONCE // (math.prod(q[..., heads, :, :].shape[:-2]) * total))
+        step = max(_FEWEST_ROWS, _SCORES_AT_ONCE // (math.prod(q[..., heads, :, :].shape[:-2]) * max(total, 1)))
         skips = causal and step < total and _are_finite(operands, masked)
         for first in range(0, length, step):
             rows = slice(first, min(first + step, length))
-            count = min(total, starts[-2] + rows.stop) if skips else total
+            count = min(total, max(0, lead + rows.stop)) if skips else total
             queries, keys = (..., heads, rows, slice(None)), (..., key_heads, slice(count), slice(None))
             scores, hidden, kept = q[queries] @ k[keys].swapaxes(-1, -2), None, None
             scores *= scale
-            if masked:
-                down, across = (at if n > 1 else slice(None) for at, n in zip((heads, rows), operands[3].shape[-3:]))
-                mask = operands[3][..., down, across, :count]
+            if whole_mask is not None:
+                down, across = (at if n > 1 else slice(None) for at, n in zip((heads, rows), whole_mask.shape[-3:]))
+                mask = whole_mask[..., down, across, :count]
                 hidden = ~mask if mask.dtype == bool else mask == -np.inf
                 if mask.dtype != bool:
                     scores += mask
             if causal:
-                future = np.arange(count) > np.arange(rows.start, rows.stop)[:, None] + starts[-2]
+                future = np.arange(count) > np.arange(rows.start, rows.stop)[:, None] + lead
                 hidden = future if hidden is None else hidden | future
             if hidden is not None:
                 np.copyto(scores, -np.inf, where=hidden)
             if dropout:
-                corner = *starts[:-3], starts[-3] + heads.start, starts[-2] + first, 0
-                kept = _kept(block, operands[3 + masked], corner, scores.shape, dropout)
+                kept = _kept(block, operands[3 + masked], (heads, rows, slice(count)), dropout)
             yield _Piece(queries, keys, scores, hidden, kept)
 
 
@@ -129,26 +153,37 @@ def _are_finite(operands: Sequence[np.ndarray], masked: bool) -> bool:
     return all(np.isfinite(x).all() for x in (*operands[:3], *operands[3 + masked :]))
 
 
-def _kept(block: Block, key: np.ndarray, corner: Shape, shape: Shape, p: float) -> np.ndarray:
-    """Which weights dropout keeps, in the box at `corner` of all the scores."""
+def _kept(block: Block, key: np.ndarray, part: tuple[slice, slice, slice], p: float) -> np.ndarray:
+    """Which weights dropout keeps, of these among this rank's heads, queries and keys."""
     q, k = block.op.operands[:2]
     steps = row_major((*q.shape[:-1], k.shape[-2]))
-    lines = (np.arange(at, at + size, dtype=np.uint64) * np.uint64(n) for at, size, n in zip(corner, shape, steps))
+    *batch, heads = (range(at, at + size) for at, size in zip(block.operand_starts[0], block.shape[:-2]))
+    taken = *batch, heads[part[0]], positions(block, 0)[part[1]], positions(block, 1)[part[2]]
+    lines = (np.array(indices, np.uint64) * np.uint64(step) for indices, step in zip(taken, steps))
     assert threefry.evaluate is not None
     return threefry.evaluate(block, key, sum(np.ix_(*lines))) >> np.uint64(40) >= dropout_threshold(p)
 
 
-def _attend(block: Block, *operands: np.ndarray, **params: Any) -> tuple[np.ndarray, ...]:
-    q, _, v = operands[:3]
+def _attend(
+    block: Block, *operands: np.ndarray, resumes: bool = False, suspends: bool = False, **params: Any
+) -> tuple[np.ndarray, ...]:
+    (q, _, v), earlier = operands[:3], operands[-2:]
     result, statistics = (np.empty((*q.shape[:-1], width), q.dtype) for width in (v.shape[-1], 2))
-    for piece in _pieces(block, operands, **params):
-        top = piece.scores.max(-1, keepdims=True)
-        top[top == -np.inf] = 0
-        powers = np.exp(np.subtract(piece.scores, top, out=piece.scores), out=piece.scores)
-        total = powers.sum(-1, keepdims=True)
+    for piece in _pieces(block, operands[:-2] if resumes else operands, **params):
+        top = piece.scores.max(-1, keepdims=True, initial=-np.inf)
+        if resumes:
+            old_top, old_total = np.split(earlier[1][piece.queries], 2, -1)
+            top = np.maximum(top, old_top)
+        shift = np.where(top == -np.inf, 0, top)
+        powers = np.exp(np.subtract(piece.scores, shift, out=piece.scores), out=piece.scores)
+        total, sums = powers.sum(-1, keepdims=True), piece.dropped(powers, params["dropout"]) @ v[piece.keys]
+        if resumes:
+            factor = np.exp(old_top - shift)
+            total += old_total * factor
+            sums += earlier[0][piece.queries] * factor
         share = np.where((total == 0) & params["masked"], 0, 1 / total)
-        result[piece.queries] = piece.dropped(powers, params["dropout"]) @ v[piece.keys] * share
-        statistics[piece.queries] = np.concatenate([top, share], -1)
+        result[piece.queries] = sums if suspends else sums * share
+        statistics[piece.queries] = np.concatenate([top, total] if suspends else [shift, share], -1)
     return result, statistics
 
 

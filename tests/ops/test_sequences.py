@@ -13,7 +13,7 @@ def along_sequence(*arrays):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("heads, key_heads", [(9, 9), (8, 2)])
+@pytest.mark.parametrize("heads, key_heads", [(9, 9), (8, 2), (1, 1), (2, 1)])
 @eagerly_and_compiled
 def test_masks_groups_and_dropout_on_uneven_blocks(run, heads, key_heads):
     for queries, keys, name, causal in (13, 22, "random", True), (17, 2, "padding", False), (2, 7, "by query", True):
@@ -42,3 +42,11 @@ def test_enough_heads_go_by_all_to_all():
     assert kinds(plan.collectives) == ["all_to_all"] * 8
     assert received(plan) == 7 * share
     assert plan.peak_bytes < 22 * share
+
+
+@pytest.mark.parametrize("ranks", [4, 32])
+def test_a_ring_holds_a_few_blocks_and_passes_each_on_while_it_computes(ranks):
+    plan, share = planned(ranks, 1, 1, 4096 * ranks, rank=2)
+    assert set(kinds(plan.collectives)) == {"send_recv"}
+    assert received(plan) == (6 * (ranks - 1) + 2) * share
+    assert plan.peak_bytes < 28 * share

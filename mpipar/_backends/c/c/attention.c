@@ -13,14 +13,14 @@
 #define SPLAT(x) ((real)(x) - (reals){0})
 #define EACH_IN_RUN UNROLL for (int i = 0; i < RUN; i++)
 
-enum { Q, K, V, MASK, DRAW, OUT, STATISTICS, G, DQ, DK, DV, ARRAYS };
+enum { Q, K, V, MASK, DRAW, OLD_OUT, OLD_STATISTICS, OUT, STATISTICS, G, DQ, DK, DV, ARRAYS };
 enum { NO_MASK, BOOLS, ADDENDS };
 
 typedef struct {
-    i64 is_gradient, mask_kind, causal, drops, threshold;
+    i64 is_gradient, mask_kind, causal, drops, threshold, resumes, suspends;
     double scale, boost;
     i64 heads, key_heads, queries, keys, width, value_width; /* of this rank's blocks */
-    i64 group, first_head, first_query, first_draw;          /* the first head counts from that of the first keys */
+    i64 group, first_head, causal_lead, first_draw;          /* the first head counts from that of the first keys */
     i64 patch_keys, blocks_at_once, share_bytes, head_bytes, block_bytes, patch_bytes;
     i64 batch_dims, rest[]; /* the batch's sizes, and for each array whether it is bfloat16 and its strides */
 } task;
@@ -293,7 +293,7 @@ static const real *draw(const head *h, const block *b, const patch *p) {
     real *restrict kept = h->kept;
     for (i64 i = 0; i < p->count; i++)
         for (i64 from = p->from; from < b->columns; from += 32) {
-            const u64 *at = b->draw_at + from, offset = p->first + i;
+            const u64 *at = b->draw_at + from, offset = (p->first + i) * h->strides[DRAW][2];
 #pragma omp simd
             for (int j = 0; j < 32; j++)
                 kept[i * QUERIES + from + j] = (i32)(threefry(key, at[j] + offset) >> 40) >= threshold ? boost : 0;
@@ -401,14 +401,27 @@ static void attend_patch_by_rows(const head *h, block *b, const patch *p) {
         }
 }
 
-static void finish_attending(const head *h, const block *b) {
+/* Adds to a row's sums and total those that an earlier call has found for other keys. */
+static void resume_row(const head *h, block *b, i64 j, real *sums) {
+    const real *old = (const real *)h->arrays[OLD_OUT] + place(h, OLD_OUT, b->first + j);
+    const real *statistics = (const real *)h->arrays[OLD_STATISTICS] + place(h, OLD_STATISTICS, b->first + j);
+    const real top = statistics[0] > b->top[j] ? statistics[0] : b->top[j], shift = top == -INF ? 0 : top;
+    const reals factors = exponential((reals){b->top[j], statistics[0]} - shift);
+    for (i64 d = 0; d < h->t->value_width; d++) sums[d] = sums[d] * factors[0] + old[d * h->strides[OLD_OUT][2]] * factors[1];
+    b->top[j] = top, b->total[j] = b->total[j] * factors[0] + statistics[h->strides[OLD_STATISTICS][2]] * factors[1];
+}
+
+static void finish_attending(const head *h, block *b) {
     const i64 width = h->t->value_width, stride = padded(width);
     if (!h->has_few_rows) transpose(b->sums, QUERIES, stride, b->columns, h->spare, stride);
     for (i64 j = 0; j < b->count; j++) {
-        const real share = b->total[j] == 0 && h->t->mask_kind ? 0 : 1 / b->total[j];
+        real *sums = (h->has_few_rows ? b->sums : h->spare) + j * stride;
+        if (h->t->resumes) resume_row(h, b, j, sums);
+        const real share = h->t->suspends ? 1 : b->total[j] == 0 && h->t->mask_kind ? 0 : 1 / b->total[j];
         real *statistics = (real *)h->arrays[STATISTICS] + place(h, STATISTICS, b->first + j);
-        statistics[0] = b->top[j] == -INF ? 0 : b->top[j], statistics[h->strides[STATISTICS][2]] = share;
-        store_row(h, OUT, place(h, OUT, b->first + j), (h->has_few_rows ? b->sums : h->spare) + j * stride, width, share, 0);
+        statistics[0] = b->top[j] == -INF && !h->t->suspends ? 0 : b->top[j];
+        statistics[h->strides[STATISTICS][2]] = h->t->suspends ? b->total[j] : share;
+        store_row(h, OUT, place(h, OUT, b->first + j), sums, width, share, 0);
     }
 }
 
@@ -476,7 +489,7 @@ static void differentiate_patch(const head *h, block *b, const patch *p) {
     add_over_queries(b, p, b->g, value_width, PER_WORD > 1 ? (void *)h->halved_weights : h->scores, h->dv);
 }
 
-static void finish_differentiating(const head *h, const block *b) {
+static void finish_differentiating(const head *h, block *b) {
     const i64 width = h->t->width, stride = padded(width);
     transpose(b->sums, QUERIES, stride, b->columns, h->spare, stride);
     for (i64 j = 0; j < b->count; j++) store_row(h, DQ, place(h, DQ, b->first + j), h->spare + j * stride, width, h->t->scale, 0);
@@ -547,7 +560,7 @@ static void begin_head(head *h) {
     }
 }
 
-INLINE i64 keys_seen(const task *t, i64 query) { return t->causal ? smaller(t->first_query + query + 1, t->keys) : t->keys; }
+INLINE i64 keys_seen(const task *t, i64 query) { return t->causal ? smaller(larger(t->causal_lead + query + 1, 0), t->keys) : t->keys; }
 
 static void begin_block(const head *h, block *b, i64 first, char *memory) {
     const task *t = h->t;
