@@ -9,6 +9,7 @@ exponentials. One number, their log-sum-exp, would lose the sum behind a mask of
 
 Around a ring, a call sees only one block of the keys. If it `suspends`, its sums are not yet divided, and its second
 statistic is the sum of the exponentials. A call that `resumes` takes both results of that as its last operands.
+If it is `striped`, block i of n along the sequence has positions i, i + n, i + 2n, ...
 """
 
 import math
@@ -46,8 +47,11 @@ def dropout_boost(p: float) -> float:
 
 def positions(block: Block, operand: int) -> range:
     """Where in the sequence the rows lie that this rank has of the queries (0) or the keys (1)."""
-    type, first = block.op.operands[operand], block.operand_starts[operand][-2]
-    return range(first, first + type.local_shape(block.rank)[-2])
+    type, first, step = block.op.operands[operand], block.operand_starts[operand][-2], 1
+    if block.op.params.get("striped"):
+        grid, (ring,) = type.layout.grid, type.layout.dims[-2]
+        first, step = int(grid.coordinates[ring, grid.position[block.rank]]), grid.shape[ring]
+    return range(first, first + step * type.local_shape(block.rank)[-2], step)
 
 
 def causal_lead(block: Block) -> int:
