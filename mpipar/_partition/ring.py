@@ -25,7 +25,8 @@ def spread_attend(spread: Spread, operands: Sequence[Value], **params: Any) -> l
     further = [spread.dealt_mask(operands[3], q.shape)] if params["masked"] else []
     further += [move(operands[-1], replicated(spread.grid, 0), "a random key")] if params["dropout"] else []
     types = [spread.type_of((*q.shape[:-1], width), dtypes.computing(q.dtype)) for width in (v.shape[-1], 2)]
-    coming, results, params["striped"] = [k, v], [], spread.is_striped
+    coming, params["striped"] = [k, v], spread.is_striped
+    results: list[Value] = []
     for turn in range(spread.turns):
         held, coming = _take_turn(spread, turn, coming, results[:1])
         ends = {"resumes": turn > 0, "suspends": turn < spread.turns - 1}
@@ -38,7 +39,8 @@ def spread_gradients(
 ) -> list[Value]:
     """The cotangents of queries, keys and values, cut like those."""
     (_, q, k, v, *rest), seed = results, spread.dealt(seed)
-    coming, totals, params["striped"] = [k, v], [], spread.is_striped
+    coming, params["striped"] = [k, v], spread.is_striped
+    totals: list[Value] = []
     for turn in range(spread.turns):
         held, coming = _take_turn(spread, turn, coming, totals[:1] or [seed])
         types = [TensorType(x.shape, dtypes.computing(x.dtype), x.type.layout) for x in (q, *held)]

@@ -76,6 +76,7 @@ class Spread:
         return move(x, layout, _WHY)
 
 
+@lru_cache(maxsize=4096)
 def _dealt_type(spread: Spread, shape: Shape, dtype: np.dtype, outer: tuple[Axes, ...], grid: Grid) -> TensorType:
     type, turns = TensorType(shape, dtype, make_layout(grid, (*outer, (spread.ring,), ()))), spread.turns
     is_ragged = spread.is_striped and shape[-2] % turns

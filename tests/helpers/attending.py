@@ -4,6 +4,11 @@ import numpy as np
 from oracles import close
 
 import mpipar as mp
+from mpipar._ir.primitive import Op
+from mpipar._partition.calls import emit
+from mpipar._partition.requests import macro
+from mpipar._primitives.rows import copy_rows
+from mpipar._tensor.tensor import read, wrap
 
 
 @np.errstate(all="ignore")
@@ -63,3 +68,8 @@ def all_close(found, expected):
 def with_gradients(q, k, v, g, **options):
     result, pullback = mp.vjp(lambda *operands: mp.attention(*operands, **options), q, k, v)
     return result, *pullback(g)
+
+
+def copied(x):
+    """`x`, through the copy that holds blocks back around a ring, which one process never needs."""
+    return wrap(macro(lambda x: emit(Op(copy_rows, (), (x.type,), x.type), (x,))[0])(read(x)))
