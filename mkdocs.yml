@@ -43,6 +43,7 @@ nav:
   - tutorial.md
   - Guides:
       - parallelism.md
+      - sequences.md
       - jit.md
       - control-flow.md
       - operators.md

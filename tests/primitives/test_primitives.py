@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from attending import copied
 from convolutions import correlated, spread_out
 from oracles import check_operator, distinct, square_mesh
 from registry import ALL_PRIMITIVES
@@ -187,6 +188,7 @@ sine.defvjp(lambda x: (mp.sin(x), x), lambda x, g: (g * mp.cos(x),))
 # For primitives that cannot be called by themselves, or not so simply: a function whose graph has the primitive,
 # its oracle, the operands, and whether it has a gradient.
 PROGRAMS = {
+    "copy_rows": (copied, lambda x: x, [X], False),
     "iota": (lambda x: x + wrap(indices(x.shape, read(x).type.layout, 1)), lambda x: x + np.arange(5), [X], True),
     "threefry": (
         lambda zeros: wrap(e.threefry(read(zeros), read(zeros))),
