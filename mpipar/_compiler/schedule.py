@@ -9,13 +9,13 @@ from collections import defaultdict, deque
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
+from mpipar._compiler.buckets import held_bytes, in_marked_buckets, in_parameter_buckets
 from mpipar._compiler.priorities import Priority, priorities
 from mpipar._compiler.simplify import base
 from mpipar._compiler.steps import Step
 from mpipar._ir.graph import Purpose, Value
 from mpipar._sharding.exchange import takes_part
 
-_BUCKET_BYTES = 1 << 21
 _IN_FLIGHT_BYTES = 1 << 25
 """Gradients stay in memory until their reduction is awaited. Beyond this much, the oldest is awaited at once."""
 _SENDS_IN_FLIGHT = 2
@@ -32,12 +32,24 @@ class Event(NamedTuple):
 
 def schedule(steps: Sequence[Step], replaces: Mapping[Value, Value]) -> list[Event]:
     """Order `steps`, which are in program order. `replaces` gives the old state that a result is written over."""
-    steps = _bucketed(steps)
-    producer = {node: step for step in steps for node in step.outputs}
-    needs = {step: list(dict.fromkeys(producer[x] for x in map(base, step.inputs) if x in producer)) for step in steps}
+    steps = in_marked_buckets(steps)
+    needs = _needs(steps)
     early = _early_updates(steps, needs, replaces)
-    order = _ordered(steps, {step: needs[step] + early.get(step, []) for step in steps}, early)
+    merged = in_parameter_buckets(steps, _joined(needs, early))
+    if len(merged) < len(steps):
+        steps, needs = merged, _needs(merged)
+    order = _ordered(steps, _joined(needs, early), early)
     return _with_waits(_prefetched(order, needs), needs)
+
+
+def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
+    """For each step, those whose results it reads."""
+    producer = {node: step for step in steps for node in step.outputs}
+    return {step: list(dict.fromkeys(producer[x] for x in map(base, step.inputs) if x in producer)) for step in steps}
+
+
+def _joined(needs: Mapping[Step, list[Step]], more: Mapping[Step, list[Step]]) -> dict[Step, list[Step]]:
+    return {step: needs[step] + more.get(step, []) for step in needs}
 
 
 def _early_updates(
@@ -62,34 +74,6 @@ def _early_updates(
         if step.op.may_fail:
             checks.append(step)
     return early
-
-
-def _bucketed(steps: Sequence[Step]) -> list[Step]:
-    """Merge independent reshards of one kind, in the order in which their inputs become ready."""
-    position = {node: index for index, step in enumerate(steps) for node in step.outputs}
-    similar = defaultdict(list)
-    for step in steps:
-        if step.legs and step.anchor.bucket:
-            source, target = step.legs[0].source, step.legs[0].target
-            key = step.anchor.bucket, step.legs[0].kind, source.dtype, source.layout.grid, target.layout.grid
-            similar[key, source.layout.real_pending].append(step)
-    gone = set()
-    for members in similar.values():
-        members.sort(key=lambda step: position.get(base(step.inputs[0]), -1))
-        bucket, size = members[0], _bytes(members[0])
-        for step in members[1:]:
-            if size >= _BUCKET_BYTES:
-                bucket, size = step, _bytes(step)
-                continue
-            size += _bytes(step)
-            gone.add(step)
-            bucket.nodes, bucket.inputs = bucket.nodes + step.nodes, bucket.inputs + step.inputs
-            bucket.outputs, bucket.legs = bucket.outputs + step.outputs, bucket.legs + step.legs
-    return [step for step in steps if step not in gone]
-
-
-def _bytes(step: Step) -> int:
-    return sum(max(leg.source.block_bytes, leg.target.block_bytes) for leg in step.legs)
 
 
 def _ordered(steps: Sequence[Step], needs: Mapping[Step, Sequence[Step]], early: Container[Step]) -> list[Step]:
@@ -157,11 +141,11 @@ def _with_waits(order: Sequence[Step], needs: Mapping[Step, Sequence[Step]]) -> 
                 wait(need)
         if step.legs and step.anchor.purpose is Purpose.GRADIENT:
             earlier = deque(other for other in flying if flying[other] and other.grid is step.grid)
-            while earlier and sum(flying[other] for other in earlier) + _bytes(step) > _IN_FLIGHT_BYTES:
+            while earlier and sum(flying[other] for other in earlier) + held_bytes(step) > _IN_FLIGHT_BYTES:
                 wait(earlier.popleft())
         events.append(Event("start" if step.legs else "run", step))
         if step.legs:
-            flying[step] = _bytes(step) if step.anchor.purpose is Purpose.GRADIENT else 0
+            flying[step] = held_bytes(step) if step.anchor.purpose is Purpose.GRADIENT else 0
     return events + [Event("wait", step) for step in flying]
 
 
