@@ -42,6 +42,7 @@ SECTIONS = {
     ],
     "Products": [
         ("matmul", "x[b, m, k], y[b, k, n]"),
+        ("grouped_matmul", "x[m, k], w[g, k, n], index[s]"),
         ("dot", "x[m, k], y[k, n]"),
         ("outer", "x[m], y[n]"),
         ("tensordot", "x[m, j, k], y[j, k, n]"),

@@ -105,7 +105,7 @@ from mpipar._ops.pointwise import (
 )
 from mpipar._ops.pointwise import absolute as abs
 from mpipar._ops.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
-from mpipar._ops.products import matmul
+from mpipar._ops.products import grouped_matmul, matmul
 from mpipar._ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, std, sum, var
 from mpipar._ops.shapes import (
     broadcast_to,
@@ -155,11 +155,11 @@ __all__ = [
     "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "divide", "dot", "dropout", "dry_run",
     "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
     "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
-    "greater_equal", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite", "isinf", "isnan",
-    "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg", "load", "local_map",
-    "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
-    "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss", "multiply", "negative", "nll_loss", "nn",
+    "greater_equal", "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",
+    "isinf", "isnan", "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg",
+    "load", "local_map", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum",
+    "mean", "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss", "multiply", "negative", "nll_loss", "nn",
     "no_grad", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "parallelize", "power", "print",
     "prod", "profile", "random", "rank", "ravel", "recompute", "record_collectives", "relu", "remainder", "repeat",
     "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt", "save", "scan", "shard_parameters", "shard_tensor",

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from mpipar._base.errors import ShapeError
+from mpipar._base import dtypes
+from mpipar._base.errors import DTypeError, ShapeError
 from mpipar._ir.graph import Value
 from mpipar._ops.autocast import lowered
 from mpipar._ops.operator import operator
 from mpipar._primitives.contraction import dot
+from mpipar._primitives.grouped import checked_sizes, grouped_dot
 from mpipar._primitives.movement import reshape
-from mpipar._tensor.operands import Operand, converted, for_arithmetic
+from mpipar._tensor.operands import Operand, as_value, converted, for_arithmetic
 from mpipar._tensor.tensor import Tensor, wrap
 
 _ROWS, _INNER, _COLUMNS = 100, 101, 102
@@ -19,6 +21,32 @@ def matmul(x: Operand, y: Operand) -> Tensor:
     """`x @ y`, with NumPy's rules for vectors and batches. A cut contraction leaves a pending sum."""
     (a, b), dtype = for_arithmetic(*lowered(x, y))
     return wrap(converted(batched_dot(a, b), dtype))
+
+
+@operator
+def grouped_matmul(x: Operand, w: Operand, sizes: Operand) -> Tensor:
+    """Consecutive groups of rows, each times a matrix of its own, as JAX's `ragged_dot`.
+
+    Args:
+        x: [rows, k].
+        w: [groups, k, n]. If its groups are cut, the result is a pending sum.
+        sizes: [groups], the rows in each. They are data, so new ones need no new trace. Rows after the last group give
+            zeros.
+
+    Raises:
+        IndexingError: A size is negative, or they add up to more rows than there are.
+    """
+    ((a, b), dtype), counts = for_arithmetic(*lowered(x, w)), as_value(sizes)
+    if (a.type.ndim, b.type.ndim) != (2, 3) or a.shape[1] != b.shape[1] or counts.shape != b.shape[:1]:
+        raise ShapeError(
+            "grouped_matmul takes x [rows, k], w [groups, k, n] and sizes [groups], "
+            f"not {a.type}, {b.type} and {counts.type}"
+        )
+    if counts.dtype not in dtypes.INTEGERS:
+        raise DTypeError(
+            f"the sizes of groups must be integers, not {counts.dtype}; convert them with .astype(mp.int64)"
+        )
+    return wrap(converted(grouped_dot(a, b, checked_sizes(counts, rows=a.shape[0])), dtype))
 
 
 def batched_dot(a: Value, b: Value, **params: np.dtype) -> Value:

@@ -111,6 +111,7 @@ def test_a_reduction_agrees_with_numpy(kind):
 # Between them, these functions and their gradients use every pattern. Each comes with its float32 operands' shapes.
 PROGRAMS = [
     (lambda x, w, b, v: (x @ w + b) @ v.T, (5, 7), (7, 3), (5, 3), (4, 3)),
+    (lambda x, w: mp.grouped_matmul(x, w, np.array([2, 0, 7])), (11, 7), (3, 7, 5)),
     (lambda q, k, v: mp.attention(q, k, v, causal=True), *[(2, 3, 5, 4)] * 3),
     (lambda table: mp.take(table, np.array([[2, 0], [2, 4]]), 0), (5, 3)),
     (lambda x: x * copied(x.T).T, (4, 5)),

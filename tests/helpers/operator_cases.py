@@ -57,6 +57,12 @@ def log_softmax(x, axis=-1):
     return x - logsumexp(x, axis, True)
 
 
+def grouped_matmul(x, w, sizes):
+    """Row by row. The rows after the last group get a matrix of zeros."""
+    group = np.searchsorted(np.cumsum(sizes), np.arange(len(x)), "right")
+    return np.einsum("mk,mkn->mn", x, np.concatenate([w, 0 * w[:1]])[group])
+
+
 erf = np.vectorize(math.erf)
 
 for name in [
@@ -215,6 +221,10 @@ for shapes in [(3, 5), (5, 2)], [(2, 1, 2, 3), (2, 3, 2)], [(5,), (5,)], [(2, 3,
         case(name, distinct(*shapes[0]), distinct(*shapes[1], seed=1))
 case("matmul", INTS, INTS.T)
 case("matmul", BOOLS, BOOLS.T)
+for sizes in [2, 0, 3], [0, 1, 2]:
+    case("grouped_matmul", X.T, distinct(3, 3, 2, seed=1), sizes, numpys=grouped_matmul)
+case("grouped_matmul", INTS, INTS[:2, :, None], np.array([2, 1], np.uint8), numpys=grouped_matmul)
+case("grouped_matmul", EMPTY, CUBE, [0, 0], numpys=grouped_matmul)
 case("dot", SCALAR, X)
 case("outer", X, ROW)
 case("tensordot", CUBE, distinct(3, 4, 2, seed=1))

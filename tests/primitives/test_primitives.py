@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from attending import copied
 from convolutions import correlated, spread_out
+from operator_cases import grouped_matmul
 from oracles import check_operator, distinct, square_mesh
 from registry import ALL_PRIMITIVES
 
@@ -14,7 +15,7 @@ import mpipar as mp
 from mpipar._ir import verify
 from mpipar._ir.primitive import Op
 from mpipar._partition.layouts import indices
-from mpipar._primitives import contraction, convolution, indexing, movement, ordering, pooling, windows
+from mpipar._primitives import contraction, convolution, grouped, indexing, movement, ordering, pooling, windows
 from mpipar._primitives import elementwise as e
 from mpipar._tensor.tensor import read, wrap
 
@@ -116,6 +117,23 @@ CASES = [
         lambda x, y: np.einsum("ibk,bkj->jbi", x, y),
         distinct(2, 3, 2),
         distinct(3, 2, 3),
+    ),
+    (grouped.checked_sizes, {"rows": 9}, lambda sizes: sizes, np.array([4, 0, 3], np.int32)),
+    (
+        grouped.grouped_dot,
+        {},
+        lambda x, w, sizes: np.array([[*map(grouped_matmul, *pair)] for pair in zip(x, [w, w], sizes)]),
+        distinct(2, 2, 3, 2),
+        distinct(2, 2, 2, 1, seed=1),
+        np.array([[[1, 2], [0, 2]], [[3, 0], [1, 1]]]),
+    ),
+    (
+        grouped.grouped_outer,
+        {"shape": (3, 3, 2)},
+        lambda x, y, _: np.stack([x[rows].T @ y[rows] for rows in (slice(3), slice(0), slice(3, 4))]),
+        X.T,
+        Y.T[:, :2],
+        np.array([3, 0, 1]),
     ),
     (indexing.in_range, {"size": 11, "wraps": True}, lambda i: i % 11, INTS - 5),
     (indexing.gather, {"axis": 1}, lambda x, i: np.take_along_axis(x, i, 1), X, INDEX),

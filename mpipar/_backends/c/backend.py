@@ -10,6 +10,7 @@ from mpipar._backends.c.convolution import CONVOLUTIONS
 from mpipar._backends.c.ctext import has_expression
 from mpipar._backends.c.filter_gradient import FILTER_GRADIENT
 from mpipar._backends.c.frame import CFrame
+from mpipar._backends.c.grouped import GroupedProduct
 from mpipar._backends.c.launch import KernelPattern, Launch, scratch_bytes
 from mpipar._backends.c.library import Library, function_source
 from mpipar._backends.c.lookup import Lookup
@@ -27,7 +28,10 @@ from mpipar._ir.primitive import Kind, Op
 from mpipar._primitives.contraction import dot
 from mpipar._primitives.convolution import MAKERS
 from mpipar._primitives.elementwise import cast
+from mpipar._primitives.grouped import grouped_dot, grouped_outer
 from mpipar._sharding.layout import TensorType
+
+_TAKE_BFLOAT16 = dot, grouped_dot, grouped_outer, *MAKERS
 
 
 class CBackend(NumpyBackend):
@@ -35,6 +39,7 @@ class CBackend(NumpyBackend):
 
     patterns: Sequence[KernelPattern] = (
         Product(),
+        GroupedProduct(),
         ATTENTION,
         *CONVOLUTIONS,
         FILTER_GRADIENT,
@@ -54,7 +59,7 @@ class CBackend(NumpyBackend):
         if op.kind is not Kind.CONTRACTION:
             return None
         params = tuple(op.params.items())
-        if op.primitive in (dot, *MAKERS) and (factors := [*map(_unwidened, inputs)]) != list(inputs):
+        if op.primitive in _TAKE_BFLOAT16 and (factors := [*map(_unwidened, inputs)]) != list(inputs):
             types = (_as(x.dtype, old) for x, old in zip(factors, op.operands))
             return emit(Op(op.primitive, params, tuple(types), op.type), factors)
         if all(type.dtype != dtypes.float16 for type in op.operands):

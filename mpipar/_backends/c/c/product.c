@@ -254,3 +254,69 @@ KERNEL(pack_right) {
         pack(from_element(b, k, first), inner, columns, (word *)p[2] + k / PER_WORD * n[6] + first * words_for(inner));
     }
 }
+
+/* The numbers of a call, as grouped.py lists them. */
+typedef struct {
+    i64 sums_rows; /* C is a matrix for each group, and the sum goes over the group's rows of A and B */
+    i64 rows, columns, inner, a_row, a_column, a_is_half, b_row, b_column, b_is_half, c_is_half;
+    i64 packing, depth, span, chunk, group, a_offset, sums_offset, scratch_bytes;
+    i64 first_row, first_group, groups, group_step, size_step; /* of this rank's blocks */
+    struct { i64 size, a, b, c, sizes; } shared, own;          /* the batch, by whether its matrices differ */
+} grouped_arguments;
+
+/* This rank's rows of its group `g`. Whatever the sizes, they lie within its block. */
+static interval rows_of_group(const grouped_arguments *the, const i64 *sizes, i64 g) {
+    const i64 held = the->sums_rows ? the->inner : the->rows;
+    i64 start = 0, stop = -the->first_row;
+    for (i64 i = 0; i <= the->first_group + g; i++) {
+        const i64 size = sizes[i * the->size_step];
+        start = stop, stop += size < 0 ? 0 : smaller(size, held - stop);
+    }
+    return (interval){start < 0 ? 0 : start, stop < 0 ? 0 : stop};
+}
+
+static void clear_rows(const product *x, i64 start, i64 stop) {
+    const i64 bytes = x->columns * (x->c.is_half ? 2 : sizeof(real));
+    for (i64 i = start; i < stop; i++) __builtin_memset(from_result(x->c, i, 0).data, 0, bytes);
+}
+
+/* Products by groups of rows. Threads share out the columns, so they have equal work whatever the sizes.
+   p: scratch, A, B, C, the sizes. */
+KERNEL(grouped_products) {
+    const grouped_arguments *the = (const grouped_arguments *)n;
+    const product whole = {
+        the->rows, the->columns, the->inner,
+        {p[1], the->a_row, the->a_column, the->a_is_half},
+        {p[2], the->b_row, the->b_column, the->b_is_half},
+        {p[3], the->columns, the->c_is_half}};
+    char *scratch = p[0] + part * the->scratch_bytes;
+    const blocking with = {the->packing, the->depth, the->span, the->chunk, the->group,
+                           (word *)scratch, (word *)(scratch + the->a_offset), (real *)(scratch + the->sums_offset)};
+    const interval panels = share_of((the->columns + PANEL - 1) / PANEL, part, parts);
+    if (panels.start == panels.stop) return;
+    const product mine = part_of(&whole, 0, the->rows, panels.start * PANEL, (panels.stop - panels.start) * PANEL);
+    for (i64 o = 0; o < the->own.size; o++)
+        for (i64 g = 0; g < the->groups; g++) {
+            int is_written = 0;
+            for (i64 s = 0; s < the->shared.size; s++) {
+                const interval rows = rows_of_group(the, (i64 *)p[4] + o * the->own.sizes + s * the->shared.sizes, g);
+                const i64 to_b = the->sums_rows ? 0 : g * the->group_step, to_c = g * the->group_step - to_b;
+                product x = mine;
+                x.a.data = advanced(x.a.data, o * the->own.a + s * the->shared.a, x.a.is_half);
+                x.b.data = advanced(x.b.data, o * the->own.b + s * the->shared.b + to_b, x.b.is_half);
+                x.c.data = advanced(x.c.data, o * the->own.c + s * the->shared.c + to_c, x.c.is_half);
+                if (the->sums_rows) {
+                    x.inner = rows.stop - rows.start;
+                    x.a = from_element(x.a, 0, rows.start), x.b = from_element(x.b, rows.start, 0);
+                    if (is_written) x.c.addend = x.c.data, x.c.addend_row = x.c.row;
+                    is_written |= x.inner > 0;
+                    if (!is_written && s == the->shared.size - 1) clear_rows(&x, 0, x.rows);
+                } else {
+                    if (g == 0) clear_rows(&x, 0, rows.start);
+                    if (g == the->groups - 1) clear_rows(&x, rows.stop, x.rows);
+                    x = part_of(&x, rows.start, rows.stop - rows.start, 0, x.columns);
+                }
+                if (rows.start < rows.stop) multiply(&x, &with, x.rows <= FEW_ROWS);
+            }
+        }
+}
