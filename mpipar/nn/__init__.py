@@ -1,6 +1,7 @@
 """Modules and layers."""
 
 from mpipar.nn._composite import Composite
+from mpipar.nn._experts import MoE
 from mpipar.nn._images import (
     BatchNorm2d,
     Conv1d,
@@ -47,6 +48,7 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "MicroBatchInterleaved",
+    "MoE",
     "Module",
     "Parameter",
     "RMSNorm",
