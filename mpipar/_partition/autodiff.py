@@ -13,7 +13,7 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._ir.context import now, setting
-from mpipar._ir.graph import Node, Value, next_serial
+from mpipar._ir.graph import Node, Role, Value, next_serial
 from mpipar._ir.structural import unchanged
 from mpipar._partition.calls import move
 from mpipar._partition.recompute import Recall
@@ -185,4 +185,6 @@ def _settle(value: Value, parts: Cotangent) -> Value:
             return g
         if held.grid is layout.grid:
             layout = layout.with_pending(tuple(axis for axis in held.pending if axis not in layout.cut_axes))
-    return reduce(_add, [move(g, layout, "cotangent") for g in parts.values()])
+    return reduce(
+        _add, [move(g, layout, "cotangent", is_gradient=value.role is Role.PARAMETER) for g in parts.values()]
+    )

@@ -66,6 +66,12 @@ def test_split_parameters_travel_in_buckets_and_still_save_memory():
     assert split.peak_bytes < 0.25 * plain.peak_bytes
 
 
+def test_autocast_adds_no_reductions_of_split_parameters():
+    plain = kinds(gpt_plan(3).collectives)
+    with mp.autocast():
+        assert kinds(gpt_plan(3).collectives).count("reduce_scatter") <= plain.count("reduce_scatter") + 1
+
+
 def test_a_tied_table_is_gathered_once_for_each_use():
     table = 4 * 128 << 15
     gathers = [x for x in gpt_plan(3, vocab_size=1 << 15, layers=1).collectives if x.bytes_received > table / 2]
