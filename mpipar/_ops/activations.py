@@ -10,6 +10,7 @@ from mpipar._ops import draws, reductions
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, erf, exp, log, log1p, sigmoid, where
 from mpipar._ops.widening import widening
+from mpipar._partition.layouts import settled
 from mpipar._tensor.operands import Axis, Operand, as_tensor, promoted
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.gradients import with_rule
@@ -68,6 +69,7 @@ def gelu(x: Operand, approximate: Any = "tanh") -> Tensor:
 
 def shifted(x: Tensor, axis: Axis) -> Tensor:
     """`x` less its maximum, so that its exponential cannot overflow."""
+    x = wrap(settled(read(x), "the operand of a softmax"))  # or else it and its detached copy would each be reduced
     return x - reductions.max(x.detach(), axis, keepdims=True) if reductions.count(x, axis) else x
 
 

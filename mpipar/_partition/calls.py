@@ -58,6 +58,8 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
     op, reshards, needs_float32, needs_settling = _decide(primitive, params, known, hint, now.stage, now.defers)
     if reshards:
         operands = _resharded(operands, op)
+        if any(x.type.layout.pending and was_reduced(x) for x in operands):  # as in x * x
+            return apply(primitive, operands, params, hint)
     if needs_float32:
         return cast(apply(primitive, list(map(_without_float16, operands)), params, hint), dtype=dtypes.float16)
     results = emit(op, tuple(operands))

@@ -189,7 +189,7 @@ _WIDE = dtypes.float64, dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64
 
 def _cast_rule(x: TensorType, dtype: np.dtype) -> Rule:
     widens = x.dtype in dtypes.FLOATS and dtype in dtypes.FLOATS and dtype.itemsize > x.dtype.itemsize
-    return pointwise_rule("cast", (x,), dtype, ((0,),) if widens else ())
+    return pointwise_rule("cast", (x,), dtype, ((0,),) if widens or dtype == x.dtype else ())
 
 
 def _is_made_by(x: Value, primitive: Primitive) -> bool:
