@@ -44,6 +44,7 @@ nav:
   - Guides:
       - parallelism.md
       - sequences.md
+      - experts.md
       - jit.md
       - control-flow.md
       - operators.md
