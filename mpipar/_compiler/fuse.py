@@ -11,13 +11,17 @@ from mpipar._compiler.simplify import base
 from mpipar._compiler.steps import Step
 from mpipar._compiler.target import Target
 from mpipar._ir.graph import Graph, Node, Value, ancestry
-from mpipar._ir.primitive import Kind
-from mpipar._sharding.layout import TensorType
+from mpipar._ir.primitive import Kind, Op
+from mpipar._sharding.layout import TensorType, largest_block
+from mpipar._sharding.leg import HALO
+from mpipar._sharding.spans import Spans
 
 _MAX_LOOP_NODES = 160
 _MAX_RECOMPUTED_NODES = 24
 _WORTH_SHARING = 1 << 12
 """Loops that read the same input are merged if it has this many elements."""
+_MAX_READ_PIECES, _SHORTEST_PIECED_ROW = 16, 16
+"""A loop looks through the pieces of an assembly for each row. Beyond these, a copy costs less."""
 
 
 def is_reduction(value: Value) -> bool:
@@ -37,9 +41,15 @@ def has_rows(loop: Step) -> bool:
     return not all(map(reduces_across_rows, reductions + [x for x in loop.outputs if x.shape != loop.domain.shape]))
 
 
+def pieced_inputs(loop: Step) -> set[Value]:
+    """The inputs of a loop that it reads at other places than it writes: those of its assemblies."""
+    return {x for node in loop.nodes if node.op.kind is Kind.ASSEMBLY for x in node.inputs}
+
+
 def fuse(graph: Graph, target: Target) -> list[Step]:
     """The steps that compute the graph, in program order."""
     order = {node: index for index, node in enumerate(graph.nodes)}
+    _bucket_halos(graph)
     regions = _matched_regions(graph, target)
     kinds = Kind.ELEMENTWISE, Kind.REDUCTION
     fusable = {
@@ -66,6 +76,15 @@ def fuse(graph: Graph, target: Target) -> list[Step]:
             wanted.update(map(base, step.inputs))
             live.append(step)
     return live[::-1]
+
+
+def _bucket_halos(graph: Graph) -> None:
+    """The edges of one value travel together, whichever calls need them."""
+    numbers: dict[object, int] = {}
+    for node in graph.nodes:
+        if node.op.leg is not None and node.op.leg.kind == HALO:
+            key = base(node.inputs[0]), node.origin.scope, node.origin.salt
+            node.bucket = -1, numbers.setdefault(key, len(numbers))
 
 
 def _matched_regions(graph: Graph, target: Target) -> dict[Node, Step]:
@@ -103,6 +122,8 @@ def _complete_loop(step: Step, wanted: set[Value], recomputed: set[Node], order:
 
 
 def _same_blocks(a: TensorType, b: TensorType) -> bool:
+    if isinstance(a.layout, Spans) or isinstance(b.layout, Spans):
+        return a.shape == b.shape and a.layout is b.layout
     return a.shape == b.shape and a.layout.grid is b.layout.grid and a.layout.real_dims == b.layout.real_dims
 
 
@@ -174,6 +195,14 @@ def _is_large(value: Value, beside: Value) -> bool:
     return 4 * value.type.block_size > beside.type.block_size
 
 
+def _is_read_in_pieces(op: Op) -> bool:
+    """Whether it is an assembly that loops do better to read where its pieces lie."""
+    if op.kind is not Kind.ASSEMBLY or len(op.params["pieces"]) > _MAX_READ_PIECES:
+        return False
+    is_dense = all(len(taken) < 2 or taken.step == 1 for piece in op.params["pieces"] for taken in piece.target)
+    return is_dense and largest_block(op.type.shape, op.type.layout)[-1] >= _SHORTEST_PIECED_ROW
+
+
 def _recomputed(graph: Graph, fusable: set[Node], home: dict[Node | None, Step]) -> set[Node]:
     """The nodes that other loops compute again, because that reads no more memory than loading them would."""
     stored, shared, broadcast = set(graph.outputs), set(), set()
@@ -189,6 +218,8 @@ def _recomputed(graph: Graph, fusable: set[Node], home: dict[Node | None, Step])
     loads: dict[Value, tuple[frozenset[Value], int]] = {}
     for node in graph.nodes:
         value = node.results[0]
+        if value not in stored and _is_read_in_pieces(node.op):
+            recomputed.add(node)
         if value in stored or node not in fusable or is_reduction(value):
             continue
         parts = [loads.get(x) or (frozenset([x]), 0) for x in node.inputs if not x.is_constant]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mpipar._compiler.fuse import reduces_across_rows
+from mpipar._compiler.fuse import pieced_inputs, reduces_across_rows
 from mpipar._compiler.order import Orders
 from mpipar._compiler.program import Buffer, Call, Commit, Program, View, aligned, new_view
 from mpipar._compiler.schedule import events_of
@@ -12,9 +12,13 @@ from mpipar._compiler.steps import Step
 from mpipar._ir.graph import Graph, Node, Value
 from mpipar._ir.primitive import ZEROS, Kind, Op
 from mpipar._sharding.layout import Shape, TensorType, row_major
+from mpipar._sharding.leg import HALO, Leg
 from mpipar._sharding.messages import bucket
 
 Bodies = Callable[[Step], Sequence[Program]]
+
+_COPIED_EDGE_BYTES = 1 << 16
+"""A smaller edge is sent from a copy in the arena. That does not move, so a loop binds its transfer only once."""
 
 
 def project(program: Program, graph: Graph, bodies: Bodies) -> None:
@@ -81,7 +85,8 @@ class _Projection:
             for position, order in pattern.memory_orders(step.nodes, inputs, outputs).items():
                 inputs[position] = self._packed(inputs[position], step, order)
         elif step.domain is not None and not any(map(_starts_another_pass, step.nodes)):
-            call.overwritable = range(len(inputs))
+            pieced = pieced_inputs(step)
+            call.overwritable = [at for at, x in enumerate(step.inputs) if x not in pieced]
         self.program.calls.append(call)
         self._results.update((x, self._packed(self.views[x], step)) for x in step.outputs if x in self._results)
 
@@ -94,7 +99,7 @@ class _Projection:
 
     def start(self, step: Step) -> None:
         planned = bucket(step.legs, self.rank, self.program.network)
-        inputs = [self._contiguous(x, leg.source, step) for x, leg in zip(step.inputs, step.legs)]
+        inputs = [self._sent(x, leg, step) for x, leg in zip(step.inputs, step.legs)]
         outputs = [self.fresh(node) for node in step.outputs]
         call = self._started[step] = Call("start", step, inputs, outputs, Buffer(planned.scratch_bytes), planned)
         self.program.calls.append(call)
@@ -102,6 +107,12 @@ class _Projection:
     def wait(self, step: Step) -> None:
         start = self._started.pop(step)
         self.program.calls.append(Call("wait", step, start.inputs, start.outputs, start.scratch, start.bucket))
+
+    def _sent(self, value: Value, leg: Leg, user: Step) -> View:
+        if leg.kind != HALO or leg.source.block_bytes > _COPIED_EDGE_BYTES:
+            return self._contiguous(value, leg.source, user)
+        edge = self._view(value, user)
+        return self._copied(edge, new_view(edge.shape, edge.dtype), user) if edge.size else edge
 
     def _contiguous(self, value: Value, type: TensorType, user: Step) -> View:
         """This rank's block of `value` in row-major order; empty if the rank is outside the grid of `type`."""
@@ -139,8 +150,11 @@ class _Projection:
         packed = new_view(view.shape, view.dtype, order)
         if not view.size or all(n == 1 or a == b for n, a, b in zip(view.shape, view.strides, packed.strides)):
             return view
-        self.program.calls.append(Call("copy", user, [view], [packed]))
-        return packed
+        return self._copied(view, packed, user)
+
+    def _copied(self, source: View, target: View, user: Step) -> View:
+        self.program.calls.append(Call("copy", user, [source], [target]))
+        return target
 
 
 def _starts_another_pass(node: Node) -> bool:

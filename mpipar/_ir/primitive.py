@@ -36,6 +36,8 @@ class Kind(enum.Enum):
     """Has its operand's dims in the order `params["axes"]`."""
     RESHAPE = enum.auto()
     """Has its operand's elements in the same row-major order."""
+    ASSEMBLY = enum.auto()
+    """Is zeros, with the `params["pieces"]` of its operands. A back end's fused loops must be able to read those."""
     IDENTITY = enum.auto()
     """Each result is the operand at the same position. Further operands are only there for the gradient."""
     CONTROL = enum.auto()

@@ -53,6 +53,15 @@ custom_gradient = Primitive(
 )
 
 
+def _gradient_of_call(index: int, g: Value, result: Value, _: Value, *operands: Value, call: Op) -> Value | None:
+    assert call.primitive.gradient is not None
+    return call.primitive.gradient(index - 1, g, result, *operands, **call.params) if index else None
+
+
+# Its first operand, which other calls have computed off the tape, with the gradient of `call` on the other operands.
+expanded = Primitive("expanded", None, lambda block, x, *operands, call: x, _gradient_of_call, Kind.IDENTITY)
+
+
 def _local_part(block: Block, array: np.ndarray, leg: Leg) -> np.ndarray:
     if leg.keeps_blocks:
         return array

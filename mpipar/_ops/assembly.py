@@ -1,4 +1,4 @@
-"""Operators that join, split, repeat or blank out parts of tensors. Dims that they leave alone stay cut."""
+"""Operators that join, split, repeat or blank out parts of tensors."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,10 +11,30 @@ from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.indexing import take
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import astype, where
-from mpipar._ops.shapes import along_or_flat, concatenate, expand_dims, ravel, reshaped, sliced, whole_along
+from mpipar._ops.shapes import (
+    along_or_flat,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    ravel,
+    reshaped,
+    sliced,
+    whole_along,
+)
 from mpipar._partition.layouts import indices
 from mpipar._primitives import movement
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_integer, as_shape, as_tensor, is_several
+from mpipar._primitives.pieces import assemble
+from mpipar._sharding.crossing import Piece
+from mpipar._tensor.operands import (
+    Axis,
+    Operand,
+    as_axes,
+    as_axis,
+    as_integer,
+    as_shape,
+    as_tensor,
+    is_several,
+)
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 _COPYING_MODES = "edge", "reflect", "symmetric", "wrap"
@@ -47,7 +67,6 @@ def split(x: Operand, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
         if size % sections:
             raise ShapeError(f"dim {axis} of {x.shape} has no {sections} equal parts; pass the indices to split at")
         bounds = [size // sections * section for section in range(1, sections)]
-    x = whole_along(x, axis) if bounds else x
     return [sliced(x, axis, range(size)[start:stop]) for start, stop in itertools.pairwise([0, *bounds, size])]
 
 
@@ -72,8 +91,21 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Any
             if not x.shape[axis]:
                 raise ShapeError(f"dim {axis} of {x.shape} has no elements to copy; use mode='constant'")
             sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
-            x = take(whole_along(x, axis), sources, axis)
+            first, last = sources[:before], sources[len(sources) - after :]
+            x = concatenate([*_entries(x, axis, first), x, *_entries(x, axis, last)], axis)
     return x
+
+
+def _entries(x: Tensor, axis: int, sources: np.ndarray) -> list[Tensor]:
+    """These entries of a dim, if there are any. Unless they go round more than once, only they cross a cut."""
+    if not len(sources):
+        return []
+    steps, first, last = set(np.diff(sources).tolist()) or {1}, int(sources[0]), int(sources[-1])
+    if steps not in ({-1}, {0}, {1}):
+        return [take(whole_along(x, axis), sources, axis)]
+    step = steps.pop() or 1
+    part = sliced(x, axis, range(first, last + step, step))
+    return [broadcast_to(part, (*x.shape[:axis], len(sources), *x.shape[axis + 1 :]))]
 
 
 def _sides(numbers: Any, ndim: int, name: str) -> list[list[Any]]:
@@ -155,8 +187,16 @@ def roll(x: Operand, shift: int | Sequence[int], axis: Axis = None) -> Tensor:
     for distance, dim in moves:
         dim = as_axis(dim, x.ndim)
         if first := -as_integer(distance, "shift") % (x.shape[dim] or 1):
-            x = concatenate(split(x, [first], dim)[::-1], dim) if x.size else x
+            x = _rotated(x, dim, first) if x.size else x
     return x
+
+
+def _rotated(x: Tensor, axis: int, first: int) -> Tensor:
+    """`x` with the entry `first` of a dim in front."""
+    entries = range(x.shape[axis])
+    moves = (entries[first:], entries[:-first]), (entries[:first], entries[-first:])
+    pieces = tuple(Piece(0, *(movement.along(x.shape, axis, taken) for taken in move)) for move in moves)
+    return wrap(assemble(read(x), pieces=pieces, shape=x.shape))
 
 
 def _above_diagonal(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def along_or_flat(x: Operand, axis: int | None) -> tuple[Tensor, int]:
 
 @operator
 def reshape(x: Operand, shape: Any) -> Tensor:
-    """The same elements in another shape, of which one size may be -1. A cut survives if the blocks coincide."""
+    """The same elements in another shape, of which one size may be -1. The first of merged dims keeps its cut."""
     value, sizes = as_value(x), as_shape(shape, least=-1)
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from mpipar._base import dtypes
 from mpipar._base.location import user_line
-from mpipar._ir.context import Engine, Origin, now
+from mpipar._ir.context import Engine, Origin, now, setting
 from mpipar._ir.graph import Node, Purpose, Role, Value, constant
 from mpipar._ir.primitive import Op, Params, Primitive
-from mpipar._ir.structural import rename, reshard
+from mpipar._ir.structural import expanded, rename, reshard
+from mpipar._partition.halos import Expansion, expansion
 from mpipar._partition.propagate import choose_layouts
 from mpipar._partition.requests import macro
 from mpipar._partition.route import route
+from mpipar._partition.waste import warn_once, wasted_gather
 from mpipar._primitives.elementwise import cast
 from mpipar._sharding.grid import Grid, contains
 from mpipar._sharding.layout import Layout, TensorType
@@ -41,6 +43,9 @@ class _Decision(NamedTuple):
     """A rank's part of a float16 sum can overflow where the whole does not."""
     needs_settling: bool
     """Only sums may stay pending; a maximum is combined at once."""
+    expansion: Expansion
+    """If it reads across a cut, the calls that take its place."""
+    warning: str
 
 
 def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), hint: Any = None) -> Any:
@@ -55,14 +60,17 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
         known += ((x.type, x.role is _PARAMETER),)
     if hint is not None and isinstance(hint, Value):
         hint = hint.type.layout
-    op, reshards, needs_float32, needs_settling = _decide(primitive, params, known, hint, now.stage, now.defers)
+    decision = _decide(primitive, params, known, hint, now.stage, now.defers)
+    op, reshards, needs_float32, needs_settling, calls, warning = decision
+    if warning:
+        warn_once(warning)
     if reshards:
         operands = _resharded(operands, op)
         if any(x.type.layout.pending and was_reduced(x) for x in operands):  # as in x * x
             return apply(primitive, operands, params, hint)
     if needs_float32:
         return cast(apply(primitive, list(map(_without_float16, operands)), params, hint), dtype=dtypes.float16)
-    results = emit(op, tuple(operands))
+    results = _emit_expansion(op, operands, calls) if calls else emit(op, tuple(operands))
     if reshards and results[0].tracked and not now.engine.records:
         for x in operands:
             if x.transient:
@@ -78,6 +86,18 @@ def _resharded(operands: Sequence[Value], op: Op) -> list[Value]:
         x if x.type is t else move(x, t.layout, f"operand {index} of {op.name}", meets_data and t.ndim > 1)
         for index, (x, t) in enumerate(zip(operands, op.operands))
     ]
+
+
+def _emit_expansion(op: Op, operands: Sequence[Value], calls: Expansion) -> tuple[Value, ...]:
+    """The tape gets only `op`, so that its gradient rule sees no halo."""
+    values = list(operands)
+    with setting(taping=False):
+        for call, numbers in calls:
+            why = f"{op.name} reads across a cut" if call.communicates else ""
+            values += emit(call, tuple([values[number] for number in numbers]), why)
+    if not (now.taping and op.differentiable and any(x.tracked for x in operands)):
+        return (values[-1],)
+    return emit(Op(expanded, (("call", op),), (op.type, *op.operands), op.type), (values[-1], *operands))
 
 
 def _without_float16(value: Value) -> Value:
@@ -101,7 +121,11 @@ def _decide(
     op = Op(primitive, params, wanted, *chosen.results)
     layout, inherited = op.type.layout, {axis for t in wanted for axis in t.layout.pending}
     starts_sum = layout.reduction == "sum" and not inherited.issuperset(layout.real_pending)
-    return _Decision(op, wanted != types, starts_sum and op.type.dtype == dtypes.float16, layout.reduction != "sum")
+    needs_float32 = starts_sum and op.type.dtype == dtypes.float16
+    calls = expansion(op, rule, chosen.misfits) if chosen.misfits else ()
+    moved = [(old, new) for (old, is_parameter), new in zip(operands, wanted) if old is not new and not is_parameter]
+    warning = max((wasted_gather(old, new, wanted + op.types, op.name) for old, new in moved), default="")
+    return _Decision(op, wanted != types, needs_float32, layout.reduction != "sum", calls, warning)
 
 
 def _serves(held: Layout, wanted: Layout) -> bool:

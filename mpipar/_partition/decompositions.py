@@ -28,7 +28,7 @@ def reduce_dim_by_dim(value: Value, axes: Axes, reduce_whole_dim: Callable[[Valu
 
 @macro
 def slice_or_look_up(value: Value, ranges: Ranges) -> Value:
-    """`value[ranges]`. One entry of a cut dim is looked up by the rank that has it, where a slice would gather."""
+    """`value[ranges]`. One entry of a cut dim is looked up by the rank that has it, and all ranks can get it."""
     shape, cuts = value.shape, value.type.layout.real_dims
     single = [dim for dim, taken in enumerate(ranges) if cuts[dim] and len(taken) == 1 < shape[dim]]
     kept = tuple(range(shape[dim]) if dim in single else taken for dim, taken in enumerate(ranges))
@@ -42,10 +42,11 @@ def slice_or_look_up(value: Value, ranges: Ranges) -> Value:
 
 @macro
 def replaced(base: Value, ranges: Ranges, x: Value) -> Value:
-    """`base` with `x` at `ranges`. Where the blocks of the two do not line up, `x` is gathered and `base` stays."""
+    """`base` with `x` at `ranges`. Where the blocks of the two do not line up, parts of `x` move and `base` stays."""
     layout, fits = base.type.layout, aligned_blocks(base.shape, ranges)
     counts = [tuple(layout.grid.shape[axis] for axis in axes) for axes in layout.dims]
-    whole = tuple(dim for dim, cuts in enumerate(counts) if dim in fits and not fits[dim](cuts))
+    is_cut = x.type.layout.real_dims
+    whole = tuple(dim for dim, cuts in enumerate(counts) if dim in fits and not is_cut[dim] and not fits[dim](cuts))
     return replace(x, base, ranges=ranges, whole=whole)
 
 

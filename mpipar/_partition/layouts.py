@@ -6,9 +6,10 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._ir.context import now, setting
-from mpipar._ir.graph import Value, next_serial
+from mpipar._ir.graph import Role, Value, next_serial
 from mpipar._partition.calls import move
 from mpipar._partition.requests import macro
+from mpipar._partition.waste import warn_once, wasted_gather
 from mpipar._partition.zero import split_over
 from mpipar._primitives.elementwise import add, cast
 from mpipar._primitives.movement import broadcast, iota
@@ -63,7 +64,10 @@ def gathered_along(value: Value, axes: tuple[int, ...]) -> Value:
     dims = tuple(() if dim in axes else cuts for dim, cuts in enumerate(layout.dims))
     if dims == layout.dims:
         return value
-    return move(value, make_layout(layout.grid, dims, layout.pending), "a dim that must be whole")
+    whole, why = value.type.laid_out(make_layout(layout.grid, dims, layout.pending)), "a dim that must be whole"
+    if value.role is not Role.PARAMETER and (warning := wasted_gather(value.type, whole, (), why)):
+        warn_once(warning)
+    return move(value, whole.layout, why)
 
 
 @macro

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mpipar._partition.route import cost
+from mpipar._sharding.crossing import reads_any_block
 from mpipar._sharding.grid import WORLD_AXIS, Grid, contains
 from mpipar._sharding.layout import Axes, Layout, TensorType, make_layout, translate
 from mpipar._sharding.rule import Factor, Factors, Result, Rule
@@ -20,6 +21,8 @@ class Partition(NamedTuple):
 
     operands: tuple[Layout, ...]
     results: tuple[TensorType, ...]
+    misfits: frozenset[Factor]
+    """The factors along whose cuts the blocks do not coincide, so that ranks fetch from each other."""
 
 
 def choose_layouts(
@@ -96,17 +99,21 @@ def _vote(factors: Factors, layout: Layout) -> Cuts:
 
 
 def _extend(rule: Rule, grid: Grid, cuts: Cuts, factor: Factor, axes: Axes) -> None:
-    """Give `factor` as many of `axes` as continue its present cut, are still free and keep the blocks aligned."""
+    """Give `factor` as many of `axes` as continue its present cut, are still free and that the call can work under."""
     held = cuts.get(factor, ())
     if axes[: len(held)] != held:
         return
     taken = {axis for other, used in cuts.items() if other != factor for axis in used}
-    fits = rule.fits.get(factor)
+    fits = rule.fits.get(factor) if rule.crossing is None or factor in rule.must_fit else None
     for length in range(len(axes), len(held), -1):
         wanted = axes[:length]
-        if taken.isdisjoint(wanted) and (fits is None or fits(tuple(grid.shape[axis] for axis in wanted))):
+        if taken.isdisjoint(wanted) and (fits is None or fits(_counts(grid, wanted))):
             cuts[factor] = wanted
             return
+
+
+def _counts(grid: Grid, axes: Axes) -> tuple[int, ...]:
+    return tuple(grid.shape[axis] for axis in axes)
 
 
 def _complete(rule: Rule, types: Sequence[TensorType], grid: Grid, cuts: Cuts, may_grow: bool) -> Partition:
@@ -125,14 +132,29 @@ def _complete(rule: Rule, types: Sequence[TensorType], grid: Grid, cuts: Cuts, m
     def dims(factors: Factors) -> tuple[Axes, ...]:
         return tuple(cuts.get(factor, ()) for factor in factors)
 
-    operands = tuple(make_layout(grid, dims(factors), kept) for factors, kept in zip(rule.operands, passing))
+    misfits = frozenset(
+        factor
+        for factor, axes in cuts.items()
+        if factor in rule.fits and grid.count(axes) > 1 and not rule.fits[factor](_counts(grid, axes))
+    )
+
+    def operand(index: int) -> Layout:
+        """It is not cut where that would only make ranks fetch what they had."""
+        held, factors = types[index].layout, rule.operands[index]
+        wanted = list(dims(factors))
+        for dim, factor in enumerate(factors):
+            if factor in misfits and reads_any_block(rule.crossing, index, dim) and not held.real_dims[dim]:
+                is_repeated = held.grid is grid and held.cut_axes.union(held.pending).isdisjoint(wanted[dim])
+                if is_repeated or (held.is_replicated and contains(held.grid, grid)):
+                    wanted[dim] = ()
+        return make_layout(grid, tuple(wanted), passing[index])
 
     def type_of(result: Result) -> TensorType:
         pending = {axis for factor, axes in cuts.items() if factor not in result.factors for axis in axes}
         layout = make_layout(grid, dims(result.factors), tuple(pending.union(*passing)), rule.reduction)
         return TensorType(result.shape, result.dtype, layout)
 
-    return Partition(operands, tuple(map(type_of, rule.results)))
+    return Partition(tuple(map(operand, range(len(types)))), tuple(map(type_of, rule.results)), misfits)
 
 
 def _bytes(types: Sequence[TensorType], option: Partition) -> float:

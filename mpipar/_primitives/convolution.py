@@ -17,7 +17,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Block, Kind, Op, Primitive
 from mpipar._primitives.summation import blocked_matmul
-from mpipar._primitives.windows import Slide, Slides, local_margins, needs_no_halo
+from mpipar._primitives.windows import Slide, Slides, elements_met, local_margins, needs_no_halo, places_met
+from mpipar._sharding.crossing import Halos
 from mpipar._sharding.layout import Shape, TensorType, edges, largest_block
 from mpipar._sharding.rule import Factor, Factors, Rule
 
@@ -88,7 +89,10 @@ def _rule(
         fits["group"] = _keeps_groups_whole(groups, images[1], features[1])
     factors: list[Factors] = [("batch", taken, *dims), (given, summed, *(None for _ in dims)), ("batch", given, *dims)]
     result = factors.pop(made)
-    return Rule(shape, dtype, tuple(factors), result, ((0,), (1,)), fits=fits)
+    operand, met = (1, places_met) if made == IMAGES else (0, elements_met)
+    reaches = map(met, images[2:], features[2:], slides, before)
+    halos = Halos({(operand, dim): reach for dim, reach in enumerate(reaches, 2)})
+    return Rule(shape, dtype, tuple(factors), result, ((0,), (1,)), fits=fits, crossing=halos, must_fit=("group",))
 
 
 def _unfolded(images: np.ndarray, places: Shape, geometry: Geometry) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:

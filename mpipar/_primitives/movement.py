@@ -1,5 +1,6 @@
 """Primitives that make, rearrange or select elements without arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 from mpipar._ir.graph import Value, constant
 from mpipar._ir.primitive import Block, Kind, Op, Primitive
 from mpipar._ir.structural import if_same_type
+from mpipar._sharding.crossing import Copies, Halos, Piece, Reach, Regrouping
 from mpipar._sharding.layout import Shape, TensorType, edges
-from mpipar._sharding.rule import Factor, Rule, all_but, broadcast_factors
+from mpipar._sharding.rule import Factor, Rule, all_but, broadcast_factors, never
+from mpipar._sharding.spans import entries_within
 
 _LINEAR = ((0,),)
 Fits = dict[Factor, Callable[[Shape], bool]]
@@ -68,7 +71,7 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
 
 
 def _reshape_rule(x: TensorType, shape: Shape) -> Rule:
-    """The first dims of each group share a factor. A cut of it survives only if the blocks hold the same elements."""
+    """The first dims of each group share a factor. Unless their blocks hold the same elements, it is cut anew."""
 
     def coincide(old: int, new: int) -> Callable[[Shape], bool]:
         return lambda counts: np.array_equal(edges(old, counts) * new, edges(new, counts) * old)
@@ -76,10 +79,13 @@ def _reshape_rule(x: TensorType, shape: Shape) -> Rule:
     operand: list[Factor | None] = [None] * x.ndim
     result: list[Factor | None] = [None] * len(shape)
     fits: Fits = {}
-    for old, new in _groups(x.shape, shape) if x.size else ():
+    groups = [*_groups(x.shape, shape)] if x.size else []
+    for old, new in groups:
         operand[old[0]] = result[new[0]] = old[0]
         fits[old[0]] = coincide(x.shape[old[0]], shape[new[0]])
-    return Rule(shape, x.dtype, (tuple(operand),), tuple(result), _LINEAR, fits=fits)
+    merged = tuple(math.prod(x.shape[dim] for dim in old) for old, _ in groups)
+    crossing = Regrouping(merged, tuple(old[0] for old, _ in groups), tuple(new[0] for _, new in groups))
+    return Rule(shape, x.dtype, (tuple(operand),), tuple(result), _LINEAR, fits=fits, crossing=crossing)
 
 
 def _reshape_view(block: Block, held: Shape, strides: Shape, shape: Shape) -> tuple[int, Shape] | None:
@@ -111,7 +117,7 @@ reshape = Primitive(
 
 
 def aligned_blocks(shape: Shape, ranges: Ranges) -> Fits:
-    """A cut survives a slice if each block of the slice lies within the same rank's block of the whole."""
+    """A slice sends nothing if each block of the slice lies within the same rank's block of the whole."""
 
     def within(size: int, taken: range) -> Callable[[Shape], bool]:
         def fits(counts: Shape) -> bool:
@@ -146,14 +152,23 @@ def _embed(block: Block, x: np.ndarray, ranges: Ranges, shape: Shape) -> np.ndar
     return result
 
 
-def _window_rule(x: TensorType, shape: Shape, whole: Shape, ranges: Ranges) -> Rule:
-    return Rule(shape, x.dtype, (all_but(x.ndim),), all_but(x.ndim), _LINEAR, fits=aligned_blocks(whole, ranges))
+def _slice_rule(x: TensorType, ranges: Ranges) -> Rule:
+    shape = tuple(map(len, ranges))
+    return _piece_rule(x, shape, aligned_blocks(x.shape, ranges), Piece(0, ranges, tuple(map(range, shape))))
+
+
+def _embed_rule(x: TensorType, ranges: Ranges, shape: Shape) -> Rule:
+    return _piece_rule(x, shape, aligned_blocks(shape, ranges), Piece(0, tuple(map(range, x.shape)), ranges))
+
+
+def _piece_rule(x: TensorType, shape: Shape, fits: Fits, piece: Piece) -> Rule:
+    return Rule(shape, x.dtype, (all_but(x.ndim),), all_but(x.ndim), _LINEAR, fits=fits, crossing=Copies((piece,)))
 
 
 # x[ranges], and its transpose: x at `ranges` of an array of zeros.
 slice_ = Primitive(
     "slice",
-    lambda x, ranges: _window_rule(x, tuple(map(len, ranges)), x.shape, ranges),
+    _slice_rule,
     lambda block, x, ranges: x[_local(ranges, block.start, block.shape, block.operand_starts[0])],
     lambda index, g, out, x, ranges: embed(g, ranges=ranges, shape=x.shape, hint=x.type.layout),
     view=_slice_view,
@@ -161,7 +176,7 @@ slice_ = Primitive(
 )
 embed = Primitive(
     "embed",
-    lambda x, ranges, shape: _window_rule(x, shape, shape, ranges),
+    _embed_rule,
     _embed,
     lambda index, g, out, x, ranges, shape: slice_(g, ranges=ranges),
 )
@@ -186,9 +201,14 @@ def overlap(block: Block, shape: Shape) -> tuple[tuple[slice, ...], tuple[slice,
 
 
 def _replace_rule(x: TensorType, base: TensorType, ranges: Ranges, whole: Shape) -> Rule:
+    def reach(size: int, taken: range) -> Reach:
+        return lambda counts: entries_within(taken, edges(size, counts)[:-1], edges(size, counts)[1:])
+
     factors, fits = all_but(base.ndim), aligned_blocks(base.shape, ranges)
     fits = {dim: test for dim, test in fits.items() if dim not in whole}
-    return Rule(base.shape, base.dtype, (all_but(x.ndim, *whole), factors), factors, ((0, 1),), fits=fits)
+    halos = Halos({(0, dim): reach(size, taken) for dim, (size, taken) in enumerate(zip(base.shape, ranges))})
+    operands = all_but(x.ndim, *whole), factors
+    return Rule(base.shape, base.dtype, operands, factors, ((0, 1),), fits=fits, crossing=halos)
 
 
 def _replace(block: Block, x: np.ndarray, base: np.ndarray, **_: Any) -> np.ndarray:
@@ -218,9 +238,13 @@ def along(shape: Shape, axis: int, taken: range) -> Ranges:
 
 
 def _concatenate_rule(*types: TensorType, axis: int) -> Rule:
-    first, factors = types[0], all_but(types[0].ndim, axis)
+    first, factors = types[0], all_but(types[0].ndim)
     shape = (*first.shape[:axis], sum(t.shape[axis] for t in types), *first.shape[axis + 1 :])
-    return Rule(shape, first.dtype, (factors,) * len(types), factors, (tuple(range(len(types))),))
+    ends = itertools.pairwise(itertools.accumulate((t.shape[axis] for t in types), initial=0))
+    targets = [along(shape, axis, range(start, stop)) for start, stop in ends]
+    copies = Copies(tuple(Piece(at, tuple(map(range, t.shape)), targets[at]) for at, t in enumerate(types)))
+    linear = (tuple(range(len(types))),)
+    return Rule(shape, first.dtype, (factors,) * len(types), factors, linear, fits={axis: never}, crossing=copies)
 
 
 def _concatenate_gradient(index: int, g: Value, out: Value, *operands: Value, axis: int) -> Value:

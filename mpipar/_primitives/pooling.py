@@ -7,7 +7,7 @@ is then multiplied by 1 in the windows whose maximum it equals, and by 0 in the 
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ from mpipar._ir.graph import Value, constant
 from mpipar._ir.primitive import Block, Primitive
 from mpipar._primitives.elementwise import cast, divide
 from mpipar._primitives.summation import LONGEST_RUN
-from mpipar._primitives.windows import Slide, Slides, local_margins, needs_no_halo
+from mpipar._primitives.windows import Slide, Slides, elements_met, local_margins, needs_no_halo, places_met
+from mpipar._sharding.crossing import Halos
 from mpipar._sharding.layout import Shape, TensorType
 from mpipar._sharding.rule import Factor, Rule, all_but
 
@@ -35,15 +36,18 @@ def _rule(*types: TensorType, slides: Slides, before: Shape, shape: Shape, sprea
     dims = all_but(len(shape))
     fits: dict[Factor, Any] = dict(zip(dims[2:], map(needs_no_halo, images[2:], pooled[2:], slides, before)))
     operands = tuple(dims[: type.ndim] for type in types)
-    return Rule(shape, types[0].dtype, operands, dims, ((0,),) if is_linear else (), fits=fits)
+    reaches = [*map(places_met if spreads else elements_met, images[2:], pooled[2:], slides, before)]
+    read = [at for at in (0, 2 if spreads else 1) if at < len(types) and types[at].ndim]
+    halos = Halos({(at, dim): reach for at in read for dim, reach in enumerate(reaches, 2)})
+    return Rule(shape, types[0].dtype, operands, dims, ((0,),) if is_linear else (), fits=fits, crossing=halos)
 
 
-def local_geometry(block: Block) -> tuple[Shape, Shape]:
-    """The padding before this rank's block of the images, and the lengths of the block that is read."""
+def local_geometry(block: Block, shapes: Sequence[Shape]) -> tuple[Shape, Shape]:
+    """The padding before this rank's block of the images, and the lengths of the one of `shapes` that is read."""
     op, at = block.op, _images_position(block.op.operands)
     starts = block.start, block.operand_starts[at]
     elements, places = starts if op.primitive is window_spread else starts[::-1]
-    return local_margins(op, elements, places), op.operands[at].local_shape(block.rank)[2:]
+    return local_margins(op, elements, places), shapes[at][2:]
 
 
 def accumulator(dtype: np.dtype, slides: Slides) -> np.dtype:
@@ -51,7 +55,7 @@ def accumulator(dtype: np.dtype, slides: Slides) -> np.dtype:
     return dtypes.float64 if math.prod(slide.size for slide in slides) > LONGEST_RUN else dtypes.computing(dtype)
 
 
-def _taps(block: Block, slides: Slides) -> Iterator[tuple[Index, Index]]:
+def _taps(block: Block, slides: Slides, *arrays: np.ndarray) -> Iterator[tuple[Index, Index]]:
     """For each tap, the elements that it meets and the places at which it does."""
 
     def along(length: int, places: int, slide: Slide, before: int) -> Iterator[tuple[slice, slice]]:
@@ -61,7 +65,7 @@ def _taps(block: Block, slides: Slides) -> Iterator[tuple[Index, Index]]:
                 last = (stop - 1) * slide.stride + offset
                 yield slice(first * slide.stride + offset, last + 1, slide.stride), slice(first, stop)
 
-    before, read = local_geometry(block)
+    before, read = local_geometry(block, [x.shape for x in arrays])
     sizes = (block.shape[2:], read) if block.op.primitive is window_spread else (read, block.shape[2:])
     for dims in itertools.product(*map(along, *sizes, slides, before)):
         elements, places = zip(*dims)
@@ -71,14 +75,14 @@ def _taps(block: Block, slides: Slides) -> Iterator[tuple[Index, Index]]:
 def _max(block: Block, x: np.ndarray, slides: Slides, **_: Shape) -> np.ndarray:
     wide = x.astype(dtypes.computing(x.dtype), copy=False)
     peaks = np.full(block.shape, dtypes.extreme(wide.dtype, highest=False), wide.dtype)
-    for elements, places in _taps(block, slides):
+    for elements, places in _taps(block, slides, x):
         np.maximum(peaks[places], wide[elements], out=peaks[places])
     return peaks.astype(x.dtype, copy=False)
 
 
 def _sum(block: Block, x: np.ndarray, *contest: np.ndarray, slides: Slides, spreads: bool, **_: Shape) -> np.ndarray:
     total = np.zeros(block.shape, accumulator(x.dtype, slides))
-    for elements, places in _taps(block, slides):
+    for elements, places in _taps(block, slides, x, *contest):
         source, target = (places, elements) if spreads else (elements, places)
         term = x[source] if x.ndim else x
         total[target] += term * (contest[0][elements] == contest[1][places]).astype(x.dtype) if contest else term

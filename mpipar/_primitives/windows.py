@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpipar._ir.primitive import Op
+from mpipar._sharding.crossing import Reach
 from mpipar._sharding.layout import Shape, edges
 
 
@@ -32,14 +33,36 @@ class Slide(NamedTuple):
 Slides = tuple[Slide, ...]
 
 
-def needs_no_halo(length: int, places: int, slide: Slide, before: int) -> Callable[[Shape], bool]:
-    """A cut survives if the windows of each rank meet only its own elements, and padding."""
+def elements_met(length: int, places: int, slide: Slide, before: int) -> Reach:
+    """The elements that the windows of each block of places meet."""
 
-    def fits(counts: Shape) -> bool:
-        held, own = edges(length, counts), edges(places, counts)
+    def reach(counts: Shape) -> tuple[np.ndarray, np.ndarray]:
+        own = edges(places, counts)
         start = np.clip(own[:-1] * slide.stride - before, 0, length)
         stop = np.clip((own[1:] - 1) * slide.stride - before + slide.span, 0, length)
-        return bool((((held[:-1] <= start) & (stop <= held[1:])) | (own[:-1] == own[1:]) | (start == stop)).all())
+        return start, np.where(own[:-1] < own[1:], stop, start)
+
+    return reach
+
+
+def places_met(length: int, places: int, slide: Slide, before: int) -> Reach:
+    """The places whose windows meet each block of elements."""
+
+    def reach(counts: Shape) -> tuple[np.ndarray, np.ndarray]:
+        own = edges(length, counts)
+        start = np.clip((own[:-1] + before - slide.span) // slide.stride + 1, 0, places)
+        stop = np.clip((own[1:] - 1 + before) // slide.stride + 1, 0, places)
+        return start, np.where(own[:-1] < own[1:], stop, start)
+
+    return reach
+
+
+def needs_no_halo(length: int, places: int, slide: Slide, before: int) -> Callable[[Shape], bool]:
+    """Nothing is sent if the windows of each rank meet only its own elements, and padding."""
+
+    def fits(counts: Shape) -> bool:
+        held, (start, stop) = edges(length, counts), elements_met(length, places, slide, before)(counts)
+        return bool((((held[:-1] <= start) & (stop <= held[1:])) | (start == stop)).all())
 
     return fits
 

@@ -13,6 +13,8 @@ from mpipar._sharding.grid import Grid, matching_axes
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
+Boxes = tuple[np.ndarray, np.ndarray]
+"""[position, dim] starts and stops of a box for every rank of a grid."""
 
 
 class Layout(metaclass=Interned):
@@ -28,6 +30,19 @@ class Layout(metaclass=Interned):
         """Where the block of each rank of the grid starts and stops along a dim of this size."""
         axes = self.real_dims[dim]
         return split_range(size, tuple(self.grid.shape[axis] for axis in axes), self.grid.coordinates[list(axes)])
+
+    def boxes(self, shape: Shape) -> Boxes:
+        """The blocks of a tensor of this shape."""
+        start = np.zeros((self.grid.size, len(shape)), np.int64)
+        stop = start + np.array(shape, np.int64)
+        for dim, axes in enumerate(self.real_dims):
+            if axes:
+                start[:, dim], stop[:, dim] = self.bounds(dim, shape[dim])
+        return start, stop
+
+    def largest_block(self, shape: Shape) -> Shape:
+        """The shape of the first block."""
+        return tuple(-(-size // self.grid.count(axes)) for size, axes in zip(shape, self.dims))
 
     def with_pending(self, pending: Axes) -> "Layout":
         """The same cuts, pending over other axes."""
@@ -105,20 +120,14 @@ def edges(size: int, counts: Shape) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def all_boxes(shape: Shape, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """[position, dim] starts and stops of the block of every rank of the layout's grid."""
-    grid = layout.grid
-    start = np.zeros((grid.size, len(shape)), np.int64)
-    stop = start + np.array(shape, np.int64)
-    for dim, axes in enumerate(layout.real_dims):
-        if axes:
-            start[:, dim], stop[:, dim] = layout.bounds(dim, shape[dim])
-    return start, stop
+def all_boxes(shape: Shape, layout: Layout) -> Boxes:
+    """The block of every rank of the layout's grid."""
+    return layout.boxes(shape)
 
 
 def largest_block(shape: Shape, layout: Layout) -> Shape:
-    """The shape of the first block, which no other exceeds: a size that every rank agrees on."""
-    return tuple(-(-size // layout.grid.count(axes)) for size, axes in zip(shape, layout.dims))
+    """A shape that no block exceeds, and that every rank agrees on."""
+    return layout.largest_block(shape)
 
 
 class Box(NamedTuple):

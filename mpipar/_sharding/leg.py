@@ -6,11 +6,13 @@ import numpy as np
 
 from mpipar._base.interned import Interned
 from mpipar._sharding.grid import positions_in
-from mpipar._sharding.layout import Axes, Layout, TensorType, all_boxes
+from mpipar._sharding.layout import Axes, Boxes, Layout, TensorType, all_boxes
 
 LOCAL = "local"
 """The kind of a leg that needs no communication."""
-KINDS = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce", "send_recv", "broadcast")
+HALO = "halo"
+"""The kind of a leg that carries only the edges of blocks, to the ranks that read across a cut."""
+KINDS = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce", "send_recv", "broadcast", HALO)
 
 
 class Leg(metaclass=Interned):
@@ -47,9 +49,6 @@ def added_pending(source: Layout, target: Layout) -> Axes:
     """The axes of `target` along which one rank keeps the value and the others get zeros."""
     kept = source.pending if target.grid is source.grid else ()
     return tuple(axis for axis in target.real_pending if axis not in kept)
-
-
-Boxes = tuple[np.ndarray, np.ndarray]
 
 
 def held_and_needed(source: TensorType, target: Layout) -> tuple[Boxes, Boxes]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpipar._sharding.crossing import Crossing
 from mpipar._sharding.layout import Shape
 
 Factor = Hashable
@@ -37,6 +38,10 @@ class Rule:
     reduction: str = "sum"
     fits: Mapping[Factor, Callable[[Shape], bool]] = field(default_factory=dict)
     """For a factor whose dims differ in size: whether their blocks coincide under nested splits of these counts."""
+    crossing: Crossing | None = None
+    """What ranks fetch from each other where blocks do not coincide. Without it, such a cut is gathered."""
+    must_fit: tuple[Factor, ...] = ()
+    """The factors for which `crossing` is no help."""
     further: tuple[Result, ...] = ()
     """The results after the first, for a primitive that has several."""
 
@@ -44,6 +49,11 @@ class Rule:
     def results(self) -> tuple[Result, ...]:
         """All the results."""
         return Result(self.shape, self.dtype, self.result), *self.further
+
+
+def never(counts: Shape) -> bool:
+    """In `Rule.fits`: under any cut of the factor, the call reads across it."""
+    return False
 
 
 def broadcast_factors(shape: Shape, result: Shape) -> Factors:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from convolutions import correlated, spread_out
 
 import mpipar as mp
 
@@ -266,6 +267,86 @@ def assembly(b):
         lambda m, x: m.tril(x, shift) if x.ndim > 1 else m.prod(x),
     ]
     return both(b.choice(functions + [lambda m, x: m.sort(x, axis)] * b.is_exact), x)
+
+
+def cut_everywhere(b, made):
+    """An instruction whose first operand is mostly first cut over all axes, so that it reads across cuts."""
+    ours, numpys, operands = made
+    mesh, ndim = b.choice(b.meshes), b.values[operands[0]].ndim
+    cuts = [mp.Shard(ndim - 1 - int(b.rng.integers(min(ndim, 3)))) for _ in mesh.shape]
+    return made if b.rng.random() < 0.3 else (lambda x, *xs: ours(mp.reshard(x, mesh, cuts), *xs), numpys, operands)
+
+
+def random_slice(b, size):
+    start, stop = (b.choice([None, int(b.rng.integers(-size - 1, size + 2))]) for _ in range(2))
+    return slice(start, stop, b.choice([1, 1, 1, 2, 3, -1, -2]))
+
+
+@maker
+@maker
+def stencil(b):
+    """Rows are sometimes long enough for a fused loop to read the pieces where they lie."""
+    x = b.recent(lambda v: v.ndim and v.size)
+    if b.rng.random() < 0.6:
+        x = b.new((*random_shape(b.rng, b.rng.integers(3)), int(b.rng.integers(16, 70))))
+    shape = b.values[x].shape
+    axis, axes = int(b.rng.integers(len(shape))), tuple(range(len(shape)))
+    shifts, widths = b.rng.integers(-5, 6, len(shape)).tolist(), b.rng.integers(0, 4, (len(shape), 2)).tolist()
+    key = tuple(random_slice(b, size) for size in shape)
+    mode = b.choice(["edge", "reflect", "symmetric", "wrap"]) if all(shape) else "constant"
+    functions = [
+        lambda m, x: x * m.roll(x, shifts, axes) - m.roll(x, shifts[0], axis),
+        lambda m, x: (m.roll(x, shifts[0], axis) * x).sum(axis),
+        lambda m, x: m.roll(x.sum(0, keepdims=True), shifts[0], axis) * x,
+        lambda m, x: m.sin(m.pad(x, widths)),
+        lambda m, x: m.sin(m.pad(x, widths, mode)),
+        lambda m, x: m.sin(x[key]),
+        lambda m, x: m.cumsum(x, axis) / 4,
+        lambda m, x: m.cos(m.concatenate([x, m.flip(x, axis)], axis)),
+    ]
+    return cut_everywhere(b, both(b.choice(functions), x))
+
+
+@maker
+def slice_update(b):
+    x, adds = b.recent(lambda v: v.ndim), b.choice([False, True])
+    key = tuple(random_slice(b, size) for size in b.values[x].shape)
+
+    def numpys(x, values):
+        x = x.copy()
+        x[key] = values + (x[key] if adds else 0)
+        return x
+
+    operands = [x, b.new(b.values[x][key].shape)]
+    return cut_everywhere(b, (lambda x, values: getattr(x.at[key], "add" if adds else "set")(values), numpys, operands))
+
+
+@maker
+@maker
+def windows(b):
+    dims = int(b.rng.integers(1, 4))
+    sizes, stride, dilation = (tuple(b.rng.integers(1, top, dims).tolist()) for top in (4, 4, 3))
+    padding = tuple(int(b.rng.integers(size)) for size in sizes)
+    lengths = [(size - 1) * gap + int(b.rng.integers(1, 12 // dims + 1)) for size, gap in zip(sizes, dilation)]
+    x, kind = b.new((b.choice([1, 2]), 2, *lengths)), b.choice(["conv", "conv_transpose", "avg_pool", "max_pool"])
+    if kind == "max_pool" and not b.is_exact:
+        raise Unsuitable
+    function, axes = getattr(mp, f"{kind}{dims}d"), tuple(range(2, 2 + dims))
+
+    def pooled(x):
+        margins = [(0, 0), (0, 0), *zip(padding, padding)]
+        padded = np.pad(x, margins, constant_values=-np.inf if kind == "max_pool" else 0)
+        seen = np.lib.stride_tricks.sliding_window_view(padded, sizes, axes)
+        seen = seen[tuple(slice(0, None, n) for n in (1, 1, *stride))]
+        return (np.max if kind == "max_pool" else np.mean)(seen, tuple(range(-dims, 0)))
+
+    if kind.endswith("pool"):
+        return cut_everywhere(b, (lambda x: function(x, sizes, stride, padding), pooled, [x]))
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": b.choice([1, 2])}
+    if kind == "conv_transpose":
+        options["padding"] = tuple(min(margin, (size - 1) // 2) for margin, size in zip(padding, sizes))
+    numpys, w = correlated if kind == "conv" else spread_out, b.new((2, 2 // options["groups"], *sizes))
+    return cut_everywhere(b, (lambda x, w: function(x, w, **options), lambda x, w: numpys(x, w, **options), [x, w]))
 
 
 @maker

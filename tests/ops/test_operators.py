@@ -118,11 +118,14 @@ def test_top_k_of_an_evenly_cut_dim_sends_only_candidates():
 
 
 @pytest.mark.mpi
-def test_a_cut_dim_is_gathered_once_for_all_the_parts_of_a_split():
+def test_the_parts_of_a_split_keep_the_cut_and_only_rows_that_change_rank_travel():
     x = mp.shard_tensor(distinct(24, 2), mp.make_mesh(dp=-1), [mp.Shard(0)])
     with mp.record_collectives() as log:
-        mp.split(x, 3)
-    assert kinds(log) == ["all_gather"] * (mp.world_size() > 1)
+        parts = mp.split(x, 3)
+    rows = np.arange(24)
+    needed = {row for part, own in zip(parts, np.split(rows, 3)) for row in own[part.local_slices[0]]}
+    assert all(part.placements == x.placements for part in parts) and set(kinds(log)) <= {"halo"}
+    assert sum(entry.bytes_received for entry in log) == 2 * 8 * len(needed - set(rows[x.local_slices[0]]))
 
 
 @pytest.mark.mpi

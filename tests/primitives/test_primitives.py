@@ -15,8 +15,9 @@ import mpipar as mp
 from mpipar._ir import verify
 from mpipar._ir.primitive import Op
 from mpipar._partition.layouts import indices
-from mpipar._primitives import contraction, convolution, grouped, indexing, movement, ordering, pooling, windows
+from mpipar._primitives import contraction, convolution, grouped, indexing, movement, ordering, pieces, pooling, windows
 from mpipar._primitives import elementwise as e
+from mpipar._sharding.crossing import Piece
 from mpipar._tensor.tensor import read, wrap
 
 pytestmark = pytest.mark.quick
@@ -26,6 +27,7 @@ POSITIVE = distinct(3, 5, low=0.2)
 INTS = np.arange(15).reshape(3, 5) * 7 % 11
 INDEX = np.array([[4, 0], [2, 2], [1, 3]])
 RANGES = range(1, 3), range(4, -1, -2)
+PIECES = Piece(0, (range(2), range(3)), RANGES), Piece(1, (range(2, 3), range(5)), (range(1), range(5)))
 SLIDES = (windows.Slide(size=2, stride=2, dilation=2),)
 POOLING = {"slides": SLIDES, "before": (1,)}
 FILTERING = {**POOLING, "groups": 1, "dtype": mp.float64}
@@ -107,6 +109,13 @@ CASES = [
     (movement.replace, {"ranges": RANGES, "whole": ()}, replaced, distinct(2, 3), X),
     (movement.replace, {"ranges": RANGES, "whole": (0, 1)}, replaced, distinct(2, 3), X),
     (movement.concatenate, {"axis": 1}, lambda x, y: np.concatenate([x, y], 1), X, Y[:, :2]),
+    (
+        pieces.assemble,
+        {"pieces": PIECES, "shape": (3, 5)},
+        lambda x, y: embedded(x) + np.pad(y[2:], [(0, 2), (0, 0)]),
+        distinct(2, 3),
+        Y,
+    ),
     (contraction.reduce, {"axes": (0,), "kind": "sum"}, lambda x: x.sum(0, keepdims=True), X),
     (contraction.reduce, {"axes": (1,), "kind": "max"}, lambda x: x.max(1, keepdims=True), X),
     (contraction.reduce, {"axes": (0, 1), "kind": "min"}, lambda x: x.min(keepdims=True), X),
@@ -191,6 +200,10 @@ def fused_attention(*operands):
     return mp.attention(*heads, causal=True, scale=0.7)
 
 
+def cut_in_two_ways(x):
+    return mp.reshard(x, square_mesh(), [mp.Shard(0), mp.Shard(1)])
+
+
 def running_products(x):
     return mp.scan(lambda product, row: (product * row,) * 2, mp.ones_like(x[0]), x)[1]
 
@@ -226,6 +239,8 @@ PROGRAMS = {
     "rename": (lambda x: mp.sin(mp.reshard(x, x.mesh, x.placements)), np.sin, [X], True),
     "store": (lambda x: x.T, np.transpose, [X], True),
     "reshard": (lambda x: mp.sin(mp.reshard(x, square_mesh(), [mp.Shard(1), mp.Shard(0)])), np.sin, [X], True),
+    "expanded": (lambda x: mp.roll(cut_in_two_ways(x), 1, 1), lambda x: np.roll(x, 1, 1), [X], True),
+    "block_sums": (lambda x: cut_in_two_ways(x).cumsum(1), lambda x: x.cumsum(1), [X], True),
     "custom_gradient": (sine, np.sin, [X], True),
     "local_map": (mapped_sine, np.sin, [X], True),
     "scan": (running_products, lambda x: x.cumprod(0), [X], True),
@@ -246,7 +261,7 @@ def test_value_and_gradient_in_a_program(name, monkeypatch):
 
     monkeypatch.setattr(verify, "problems", note)
     check_operator(ours, oracle, *arrays, gradients=gradients, layouts=None)
-    assert name in seen
+    assert name in seen or (name in ("expanded", "block_sums") and mp.world_size() == 1)  # they need a cut
 
 
 @pytest.mark.mpi

@@ -10,11 +10,13 @@ from collections import defaultdict
 from mpipar._backends.c.ctext import computed, converted, literal, operand, stored_type, value_type
 from mpipar._backends.c.launch import Launch, shares
 from mpipar._backends.c.nest import Nest
+from mpipar._backends.c.pieced import PiecedRows
 from mpipar._base import dtypes
 from mpipar._compiler.fuse import has_rows, is_reduction, reduces_across_rows
 from mpipar._compiler.order import loop_order
 from mpipar._compiler.program import Call, View
 from mpipar._ir.graph import Value
+from mpipar._ir.primitive import Kind
 from mpipar._primitives.summation import LONGEST_RUN
 
 _COMBINE = {"sum": "PLUS", "max": "MAX", "min": "MIN"}
@@ -65,20 +67,27 @@ class _Writer:
         step = call.step
         assert step.domain is not None
         self.step, self.rank, self.views = step, rank, call.inputs + call.outputs
-        self.values = [node.results[0] for node in step.nodes]
+        self.values = [node.results[0] for node in step.nodes if node.op.kind is not Kind.ASSEMBLY]
         shape, ndim = step.domain.local_shape(rank), step.domain.ndim
         self.size = math.prod(shape)
         self.finals = [value for value in self.values if reduces_across_rows(value)]
         counters = [value for value in self.values if not value.inputs]  # each element is its own index
         self.arrays = {value: index for index, value in enumerate(step.inputs + step.outputs + counters)}
-        self.loads = {value: index for index, value in enumerate(step.inputs)}
+        used = {x for value in self.values for x in value.inputs}
+        self.loads = {value: index for index, value in enumerate(step.inputs) if value in used}
         self.stores = {value: index for index, value in enumerate(step.outputs, len(step.inputs))}
-        strides = [view.broadcast_strides(ndim) for view in self.views]
+        walked = {*self.loads.values(), *self.stores.values()}
+        strides = [view.broadcast_strides(ndim) if at in walked else (0,) * ndim for at, view in enumerate(self.views)]
         strides += [(0,) * (ndim - x.type.ndim) + tuple(int(size != 1) for size in x.shape) for x in counters]
+        self.pieced: dict[Value, PiecedRows] = {}
+        for node in step.nodes:
+            if node.op.kind is Kind.ASSEMBLY:
+                rows = self.pieced[node.results[0]] = PiecedRows(node, call, rank, ndim, len(strides))
+                strides += rows.strides
         by_rows = has_rows(step)
         self.nest = Nest(shape, strides, by_rows, loop_order(shape, self.views, by_rows))
         self.parts = shares(self.size, min(threads, self.nest.items))
-        self.names = {value: f"v{index}" for index, value in enumerate(step.inputs + self.values)}
+        self.names = {value: f"v{index}" for index, value in enumerate([*step.inputs, *self.values, *self.pieced])}
         self.scratch = 0
         self.head: list[str] = []
         self.tail: list[str] = []
@@ -124,6 +133,9 @@ class _Writer:
                 first = self.nest.number(block.start[value.op.params["axis"]])
                 start = self.nest.start(self.arrays[value])
                 body.append(f"const {value_type(value.dtype)} {self.names[value]}s = {first} + {start};")
+        for value, rows in self.pieced.items():
+            self._reserve(stored_type(value.dtype), f"{self.names[value]}r", self.nest.length)
+            body += rows.lines(self.nest, f"{self.names[value]}p", f"{self.names[value]}r")
         body += [self._load(x) for x in self.loads if x in self.uniform]
         for number in range(max(self.passes.values()) + 1):
             body += self._pass(number)
@@ -185,9 +197,9 @@ class _Writer:
         writes: list[str] = []
         folds: list[str] = []
         after: list[str] = []
-        for value in self.step.inputs + self.values:
+        for value in [*self.loads, *self.pieced, *self.values]:
             if value not in self.uniform and number in self.used_in[value]:
-                if value in self.loads:
+                if value in self.loads or value in self.pieced:
                     inside.append(self._load(value))
                 elif self.passes[value] < number:
                     inside.append(f"const {value_type(value.dtype)} {self.names[value]} = {self.names[value]}r[j];")
@@ -246,8 +258,9 @@ class _Writer:
             after.append(f"a{index}[0] = {combine}(a{index}[0], {name}t);")
 
     def _load(self, value: Value) -> str:
-        index = self.loads[value]
-        element = converted("from", value.dtype, f"a{index}[{self.nest.at(index)}]")
+        index = self.loads.get(value)
+        place = f"{self.names[value]}p[j]" if index is None else f"a{index}[{self.nest.at(index)}]"
+        element = converted("from", value.dtype, place)
         return f"const {value_type(value.dtype)} {self.names[value]} = {element};"
 
     def _define(self, value: Value) -> str:

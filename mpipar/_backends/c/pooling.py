@@ -46,7 +46,7 @@ def _lower(call: Call, rank: int, threads: int) -> Launch:
     op, (result,), views = call.step.op, call.outputs, call.inputs + call.outputs
     block, slides, numbers = op.block(rank), op.params["slides"], list[int]()
     assert block is not None
-    (batch, channels, *made), (before, read) = result.shape, local_geometry(block)
+    (batch, channels, *made), (before, read) = result.shape, local_geometry(block, [x.shape for x in call.inputs])
     spreads, is_max = op.primitive is window_spread, op.primitive is window_max
     width, last = _block_width(channels), len(slides) - 1
     wide = dtypes.computing(result.dtype) if is_max else accumulator(result.dtype, slides)

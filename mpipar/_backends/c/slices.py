@@ -1,5 +1,6 @@
-"""Writes the C that puts operands into slices of a result: `embed`, `replace` and `concatenate`."""
+"""Writes the C that puts operands into slices of a result: `embed`, `replace`, `concatenate` and `assemble`."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from mpipar._backends.c.ctext import converted, stored_type
@@ -9,6 +10,7 @@ from mpipar._backends.c.library import Fixed
 from mpipar._backends.c.loops import copy_launch, zero_launch
 from mpipar._backends.c.matrices import Extent, merge
 from mpipar._backends.c.nest import Nest
+from mpipar._backends.c.pieced import sliced
 from mpipar._base import dtypes
 from mpipar._compiler.order import loop_order, order_of
 from mpipar._compiler.program import Call, View
@@ -16,6 +18,7 @@ from mpipar._compiler.target import ResultOrder
 from mpipar._ir.graph import Node, Value
 from mpipar._ir.primitive import Op
 from mpipar._primitives.movement import concatenate, embed, overlap, replace
+from mpipar._primitives.pieces import assemble, local_pieces
 
 
 class SliceUpdate(KernelPattern):
@@ -37,7 +40,7 @@ class SliceUpdate(KernelPattern):
         (source, *base), (result,), block = call.inputs, call.outputs, call.step.op.block(rank)
         assert block is not None
         first = copy_launch(base[0], result, threads) if base else zero_launch(result, threads)
-        source, target = map(_sliced, (source, result), overlap(block, source.shape))
+        source, target = map(sliced, (source, result), overlap(block, source.shape))
         if not source.size:
             return first
         nest = Nest(source.shape, [source.strides, target.strides], False, loop_order(source.shape, [target]))
@@ -54,23 +57,32 @@ class SliceUpdate(KernelPattern):
         return Launch("\n".join(lines), [source, target], nest.numbers, shares(source.size, threads), first=first)
 
 
-def _sliced(view: View, index: Sequence[slice]) -> View:
-    ranges = [range(size)[part] for size, part in zip(view.shape, index)]
-    offset = view.offset + sum(taken.start * step for taken, step in zip(ranges, view.strides))
-    strides = tuple(taken.step * step for taken, step in zip(ranges, view.strides))
-    return view._replace(shape=tuple(map(len, ranges)), strides=strides, offset=offset)
+def _copies(call: Call, rank: int) -> list[tuple[View, View]]:
+    """Each piece, and where it goes."""
+    (result,), block = call.outputs, call.step.op.block(rank)
+    assert block is not None
+    if block.op.primitive is assemble:
+        found = local_pieces(block, [view.shape for view in call.inputs])
+        return [(sliced(call.inputs[at], source), sliced(result, target)) for at, source, target in found]
+    axis = block.op.params["axis"]
+    starts = itertools.accumulate((view.shape[axis] for view in call.inputs), initial=0)
+    return [
+        (x, result._replace(offset=result.offset + at * result.strides[axis])) for x, at in zip(call.inputs, starts)
+    ]
 
 
 def _concatenation(call: Call, rank: int, threads: int) -> Launch:
     """One kernel for any number of pieces, whose numbers are as `pieces.c` reads them."""
-    (result,), axis, start = call.outputs, call.step.op.params["axis"], 0
-    order, numbers = order_of(result), [result.dtype.itemsize, len(call.inputs)]
-    for piece in call.inputs:
-        extents = merge([Extent(piece.shape[dim], (piece.strides[dim], result.strides[dim])) for dim in order])
+    (result,), copies = call.outputs, _copies(call, rank)
+    order, numbers = order_of(result), [result.dtype.itemsize, len(copies)]
+    for piece, place in copies:
+        extents = merge([Extent(piece.shape[dim], (piece.strides[dim], place.strides[dim])) for dim in order])
         extents = [Extent(1, (0, 0))] * (2 - len(extents)) + extents
-        numbers += [start * result.strides[axis], len(extents), *(n for x in extents for n in (x.size, *x.strides))]
-        start += piece.shape[axis]
-    return Launch(Fixed("pieces.c", "concatenate"), [result, *call.inputs], numbers, shares(result.size, threads))
+        numbers += [place.offset - result.offset, len(extents), *(n for x in extents for n in (x.size, *x.strides))]
+    pieces = [piece for piece, _ in copies]
+    first = zero_launch(result, threads) if sum(piece.size for piece in pieces) < result.size else None
+    kernel = Fixed("pieces.c", "concatenate")
+    return Launch(kernel, [result, *pieces], numbers, shares(result.size, threads), first=first)
 
 
-CONCATENATION = SingleCall((concatenate,), _concatenation, ResultOrder.ANY)
+CONCATENATION = SingleCall((concatenate, assemble), _concatenation, ResultOrder.ANY)
