@@ -37,7 +37,7 @@ from mpipar._base.errors import (
 from mpipar._base.version import __version__
 from mpipar._machine.cost import Machine
 from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
-from mpipar._ops.assembly import flip, pad, repeat, roll, split, stack, tile, tril, triu
+from mpipar._ops.assembly import diff, flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
 from mpipar._ops.autocast import autocast
 from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
@@ -152,7 +152,8 @@ __all__ = [
     "astype", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
     "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",
     "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "divide", "dot", "dropout", "dry_run",
+    "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "diff", "divide", "dot", "dropout",
+    "dry_run",
     "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
     "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
     "greater_equal", "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",

@@ -34,6 +34,7 @@ from mpipar._tensor.operands import (
     as_shape,
     as_tensor,
     is_several,
+    promoted,
 )
 from mpipar._tensor.tensor import Tensor, read, wrap
 
@@ -197,6 +198,27 @@ def _rotated(x: Tensor, axis: int, first: int) -> Tensor:
     moves = (entries[first:], entries[:-first]), (entries[:first], entries[-first:])
     pieces = tuple(Piece(0, *(movement.along(x.shape, axis, taken) for taken in move)) for move in moves)
     return wrap(assemble(read(x), pieces=pieces, shape=x.shape))
+
+
+@operator
+def diff(x: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None) -> Tensor:
+    """Each entry along `axis` less the one before it, `n` times over. Of bools, whether the two differ.
+
+    `prepend` and `append` are first joined to `x`. A scalar stands for one entry.
+    """
+    x, n = as_tensor(x), as_integer(n, "n", least=0)
+    if not n:
+        return x
+    if not x.ndim:
+        raise ShapeError("diff needs a tensor with at least one dim, not a scalar")
+    axis = as_axis(axis, x.ndim)
+    entry = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    parts = [wrap(part) for part in promoted(*(part for part in (prepend, x, append) if part is not None))]
+    x = concatenate([part if part.ndim else broadcast_to(part, entry) for part in parts], axis)
+    for _ in range(min(n, x.shape[axis])):
+        later, earlier = (sliced(x, axis, range(first, first + x.shape[axis] - 1)) for first in (1, 0))
+        x = later != earlier if x.dtype == dtypes.bool_ else later - earlier
+    return x
 
 
 def _above_diagonal(x: Tensor) -> Tensor:

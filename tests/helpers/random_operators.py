@@ -292,7 +292,7 @@ def stencil(b):
     shape = b.values[x].shape
     axis, axes = int(b.rng.integers(len(shape))), tuple(range(len(shape)))
     shifts, widths = b.rng.integers(-5, 6, len(shape)).tolist(), b.rng.integers(0, 4, (len(shape), 2)).tolist()
-    key = tuple(random_slice(b, size) for size in shape)
+    key, order = tuple(random_slice(b, size) for size in shape), int(b.rng.integers(1, 3))
     mode = b.choice(["edge", "reflect", "symmetric", "wrap"]) if all(shape) else "constant"
     functions = [
         lambda m, x: x * m.roll(x, shifts, axes) - m.roll(x, shifts[0], axis),
@@ -301,6 +301,7 @@ def stencil(b):
         lambda m, x: m.sin(m.pad(x, widths)),
         lambda m, x: m.sin(m.pad(x, widths, mode)),
         lambda m, x: m.sin(x[key]),
+        lambda m, x: m.diff(x, order, axis),
         lambda m, x: m.cumsum(x, axis) / 4,
         lambda m, x: m.cos(m.concatenate([x, m.flip(x, axis)], axis)),
     ]
