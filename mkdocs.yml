@@ -43,6 +43,7 @@ nav:
   - tutorial.md
   - Guides:
       - parallelism.md
+      - halos.md
       - sequences.md
       - experts.md
       - jit.md

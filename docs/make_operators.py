@@ -57,7 +57,7 @@ SECTIONS = {
         ("expand_dims flip", "x[i, j], axis=1"),
         ("broadcast_to", "x[i, j], (2, 8, 8)"),
         ("concatenate stack", "(x[i, j], y[i, j]), axis=1"),
-        ("split repeat roll", "x[i, j], 2, axis=1"),
+        ("split repeat roll diff", "x[i, j], 2, axis=1"),
         ("tile", "x[i, j], (1, 2)"),
         ("pad", "x[i, j], ((0, 0), (0, 2))"),
     ],

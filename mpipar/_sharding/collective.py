@@ -33,7 +33,7 @@ class Collective:
     """One collective, as one rank sees it."""
 
     kind: str
-    """`all_gather`, `reduce_scatter`, `all_to_all`, `all_reduce`, `send_recv` or `broadcast`."""
+    """`all_gather`, `reduce_scatter`, `all_to_all`, `all_reduce`, `halo`, `send_recv` or `broadcast`."""
     bytes_received: int
     """The payload that this rank gets from other ranks."""
     where: str

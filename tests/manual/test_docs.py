@@ -36,7 +36,7 @@ def test_only_python_blocks_are_taken_and_keep_their_lines():
     }
 
 
-ONLY_PLAN = "architecture.md", "collectives.md", "parallelism.md"
+ONLY_PLAN = "architecture.md", "collectives.md", "halos.md", "parallelism.md", "sequences.md"
 """Their examples are dry runs, which are the same on any number of real ranks."""
 
 
