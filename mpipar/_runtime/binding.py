@@ -11,6 +11,7 @@ from mpipar._backends.interface import Action, Backend, Kernels, Loop, Storage, 
 from mpipar._base.errors import Error
 from mpipar._compiler.program import ARENA, Call, Program
 from mpipar._compiler.steps import Step
+from mpipar._ir.primitive import Kind
 from mpipar._runtime.consensus import first_error
 from mpipar._runtime.control import run_control
 from mpipar._runtime.hooks import call_observers
@@ -176,6 +177,8 @@ class Binding:
 
     def _run_fallible(self, call: Call, action: Action) -> None:
         """A call that fails on some ranks only gives zeros there, so that all reach the vote."""
+        if call.step.op.kind is Kind.CALLBACK:
+            self._world.finish_library_calls()
         try:
             action()
         except Error as error:

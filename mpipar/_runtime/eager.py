@@ -139,8 +139,14 @@ class Eager(Partitioning):
             held[...] = source
         else:
             transfer, target = _transfer(world, leg, np.asarray(source, order="C"))
-        transfer.start(world.begin(digest, leg, _RESHARD_DEPTH))
-        world.wait(transfer)
+        try:
+            transfer.start(world.begin(digest, leg, _RESHARD_DEPTH))
+            world.wait(transfer)
+        except BaseException as error:
+            if transfer.calls_library and not isinstance(error, Exception):
+                world.note_interrupt()
+                _kept_transfer.cache_clear()  # MPI may still write to their arrays
+            raise
         return target.copy() if kept else target
 
 

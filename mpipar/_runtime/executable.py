@@ -76,6 +76,7 @@ class Executable:
         except BaseException as error:
             if self.communicates and not isinstance(error, Exception):
                 _interrupted.append(storages)
+                world.note_interrupt()
             elif self.communicates and failures != [error]:
                 world.abandon(error)
             raise

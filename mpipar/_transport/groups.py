@@ -40,6 +40,10 @@ class Groups:
         """One of several for `ranks`, all of which ask in the communicating call that has this tag."""
         return self._channel(ranks, lane, tag, self._member.wait)
 
+    def retire_channels(self) -> None:
+        """Make new ones when they are next needed. The old ones are not freed, since calls may be pending on them."""
+        self._made = {(ranks, lane): channel for (ranks, lane), channel in self._made.items() if lane is None}
+
     def _channel(self, ranks: tuple[int, ...], lane: int | None, tag: int, wait: Callable[[Requests], None]) -> Channel:
         if (channel := self._made.get((ranks, lane))) is None:
             self._meet(ranks, hash((ranks, lane or 0, tag)) % self._tag_limit, wait)

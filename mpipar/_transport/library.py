@@ -22,10 +22,9 @@ _COMPARISONS = -1
 class _Agreement:
     """Finds out whether the members of a group are in the same transfer."""
 
-    def __init__(self, world: World, ranks: tuple[int, ...], tag: int) -> None:
+    def __init__(self, MPI: Any, comm: Any, tag: int) -> None:
         self._bounds = np.array([tag % 2**62, -(tag % 2**62)])
-        comm = world.groups.channel(ranks, _COMPARISONS, tag).comm
-        self._request = comm.Iallreduce(world.MPI.IN_PLACE, self._bounds, world.MPI.MAX)
+        self._request = comm.Iallreduce(MPI.IN_PLACE, self._bounds, MPI.MAX)
 
     def holds(self) -> bool:
         return self._request.Test() and self._bounds[0] == -self._bounds[1]
@@ -74,12 +73,13 @@ class LibraryCalls:
 
     def start(self, tag: int) -> None:
         """Take the tickets. The first transfer of a group waits here for its members, to make their communicators."""
-        agreements: dict[tuple[int, ...], _Agreement] = {}
-        for number, calls in enumerate(self._rounds):
-            for call in calls:
-                if call.ranks not in agreements:
-                    agreements[call.ranks] = _Agreement(self._world, call.ranks, tag)
-                call.queue(self._world.groups.channel(call.ranks, number, tag), agreements[call.ranks])
+        # A ticket that is never used would hold up its channel, so none is taken while making a channel can still fail.
+        channel = self._world.groups.channel
+        calls = [(x, channel(x.ranks, number, tag)) for number, some in enumerate(self._rounds) for x in some]
+        comms = {call.ranks: channel(call.ranks, _COMPARISONS, tag).comm for call, _ in calls}
+        agreements = {ranks: _Agreement(self._world.MPI, comm, tag) for ranks, comm in comms.items()}
+        for call, lane in calls:
+            call.queue(lane, agreements[call.ranks])
 
     def test(self, round: int) -> bool:
         """Make those of a round whose turn has come, and say whether all are complete."""

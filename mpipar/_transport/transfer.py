@@ -43,6 +43,7 @@ class Transfer:
             for plan in rounds
         ]
         self._library = LibraryCalls(world, rounds, arrays) if bucket.calls_library else None
+        self.calls_library = bucket.calls_library
         self._round = self._end = len(self._rounds)
         self._have_arrived, self._tag_limit = world.MPI.Request.Testall, world.tag_limit
 

@@ -12,7 +12,7 @@ import numpy as np
 from mpipar._base.digest import text_digest
 from mpipar._base.errors import CommunicationError
 from mpipar._base.location import user_frame, user_line
-from mpipar._job.member import Member
+from mpipar._job.member import Member, Pending
 from mpipar._job.status import State, Status
 from mpipar._transport.groups import Groups
 from mpipar._transport.requests import Comparison, Requests
@@ -101,6 +101,21 @@ class World(Member):
         self._compare([], self._failure(State.GAVE_UP, error, 1))
         for pending in list(self.in_flight):
             self.wait(pending)
+
+    def finish_library_calls(self) -> None:
+        """Before code that may block in MPI: other ranks' collectives may queue behind one that this rank owes them."""
+        for pending in self._library_transfers():
+            self.wait(pending)
+
+    def note_interrupt(self) -> None:
+        """Ranks stop at different places in a call, so their collectives would no longer pair up by order."""
+        for pending in self._library_transfers():
+            del self.in_flight[pending]
+            self._interrupted.append(pending)
+        self.groups.retire_channels()
+
+    def _library_transfers(self) -> list[Pending]:
+        return [pending for pending in self.in_flight if getattr(pending, "calls_library", False)]
 
     def _compare(self, numbers: list[int], status: Status | None = None) -> tuple[list[int], list[int]]:
         """The extremes of `numbers`, once all ranks have arrived with the same history."""

@@ -45,6 +45,64 @@ def test_collectives_of_the_library_do_not_pair_up_when_ranks_disagree(before, o
     assert "got" not in job.stdout
 
 
+BLOCKING_BEHIND_A_TICKET = """
+    import time
+    world, host, cut = mp.make_mesh(x=-1), mp.ProcessMesh([0, 2, 4], ["h"]), [mp.Shard(0)]
+    comm = world.comm()
+
+    @mp.jit
+    def f(x, pending):
+        whole = mp.reshard(x, world, [mp.Replicate()])
+        total = mp.tanh(mp.reshard(pending, host, [mp.Replicate()]))
+        return mp.local_map(comm.allreduce, [cut], cut, (6,))(x), whole * 2, total
+
+    x = mp.shard_tensor(np.ones(6), world, cut)
+    pending = mp.from_local(np.ones(3000), host, [mp.Partial()], shape=(3000,))
+    for _ in range(3):
+        time.sleep(0.3 * (mp.rank() == 0))
+        assert f(x, pending)[0].tolist() == [6] * 6
+"""
+
+AFTER_AN_INTERRUPT = """
+    import signal
+    x = mp.shard_tensor(np.arange(12.0), mp.make_mesh(x=-1), [mp.Shard(0)])
+    endless = mp.jit(lambda x: mp.while_loop(lambda c: c.sum() > -1, lambda c: (c + c.mean()) / 2, x))
+    endless(x - 100)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        mp.barrier()
+        signal.setitimer(signal.ITIMER_REAL, 1 + 0.1 * mp.rank())
+        endless(x)
+    except KeyboardInterrupt:
+        assert x.numpy().sum() == 66
+"""
+
+AFTER_RUNNING_OUT = """
+    import contextlib
+    from mpi4py import MPI
+    mesh, kept = mp.make_mesh(x=-1), []
+    x = mp.shard_tensor(np.arange(12.0), mesh, [mp.Shard(0)])
+    x.numpy()
+    with contextlib.suppress(MPI.Exception):
+        while len(kept) < 5000:
+            kept.append(MPI.COMM_SELF.Dup())
+    with contextlib.suppress(mp.CommunicationError):
+        mp.from_local(np.ones(3000), mesh, [mp.Partial()], shape=(3000,)).numpy()
+    assert x.sum().item() == 66
+"""
+
+
+@pytest.mark.parametrize(
+    "ranks, source",
+    [(6, BLOCKING_BEHIND_A_TICKET), (3, AFTER_AN_INTERRUPT), (3, AFTER_RUNNING_OUT)],
+    ids=["blocking local_map", "interrupt", "no communicators"],
+)
+def test_no_ticket_holds_up_its_channel_for_ever(ranks, source, tmp_path):
+    settings = {"MPIR_CVAR_NUM_CLIQUES": ranks // 3, "MPIPAR_COLLECTIVES": "mpi", "MPIPAR_TIMEOUT": 10}
+    job = run_script(ranks, tmp_path, source, **settings)
+    assert job.returncode == 0, job.stderr
+
+
 def test_a_bad_setting_is_refused(tmp_path):
     job = run_script(1, tmp_path, "mp.rank()", MPIPAR_COLLECTIVES="fast")
     assert job.returncode and "MPIPAR_COLLECTIVES must be 'auto', 'mpi' or 'messages', not 'fast'" in job.stderr
