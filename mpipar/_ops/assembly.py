@@ -21,6 +21,7 @@ from mpipar._ops.shapes import (
     sliced,
     whole_along,
 )
+from mpipar._ops.widening import widening
 from mpipar._partition.layouts import indices
 from mpipar._primitives import movement
 from mpipar._primitives.pieces import assemble
@@ -214,7 +215,13 @@ def diff(x: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append
     axis = as_axis(axis, x.ndim)
     entry = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     parts = [wrap(part) for part in promoted(*(part for part in (prepend, x, append) if part is not None))]
-    x = concatenate([part if part.ndim else broadcast_to(part, entry) for part in parts], axis)
+    return _differences(
+        concatenate([part if part.ndim else broadcast_to(part, entry) for part in parts], axis), n, axis
+    )
+
+
+@widening(floating=False, name="diff")
+def _differences(x: Tensor, n: int, axis: int) -> Tensor:
     for _ in range(min(n, x.shape[axis])):
         later, earlier = (sliced(x, axis, range(first, first + x.shape[axis] - 1)) for first in (1, 0))
         x = later != earlier if x.dtype == dtypes.bool_ else later - earlier

@@ -115,6 +115,7 @@ PROGRAMS = [
     (lambda q, k, v: mp.attention(q, k, v, causal=True), *[(2, 3, 5, 4)] * 3),
     (lambda table: mp.take(table, np.array([[2, 0], [2, 4]]), 0), (5, 3)),
     (lambda x: x * copied(x.T).T, (4, 5)),
+    (lambda x: mp.roll(x, (1, -2), (0, 1)), (4, 5)),
     (lambda x: x[1:, ::-2] * x[:3, :3], (4, 5)),
     (lambda x, y: mp.concatenate([x.T, y, x.T[:, ::-2]], 1), (4, 5), (5, 1)),
     (lambda x: mp.avg_pool2d(x, 3, 2) + mp.max_pool2d(x, 3, 2), (2, 2, 5, 7)),

@@ -12,6 +12,7 @@ from mpipar._ir.printer import graph_text
 from mpipar._partition.recording import partitioned
 from mpipar._partition.requests import partition
 from mpipar._report.plan import Plan
+from mpipar._sharding.network import Network
 from mpipar._tensor.mesh import layout_from
 from mpipar._tensor.tensor import read, wrap
 
@@ -62,7 +63,7 @@ def test_the_same_graph_gives_data_or_tensor_parallel_plans():
 
         def collectives(*placements):
             types = [x.type.laid_out(layout_from(mesh, [p], 2)) for x, p in zip(graph.inputs, placements)]
-            plan = Plan(Compilation(partitioned(graph, types), selected.backend, 4, {}), 0)
+            plan = Plan(Compilation(partitioned(graph, types), selected.backend, 4, Network(), {}), 0)
             return [(entry.kind, entry.why) for entry in plan.collectives]
 
         whole = mp.Replicate()
