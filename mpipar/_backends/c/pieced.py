@@ -80,9 +80,10 @@ class PiecedRows:
                 continue
             copied += [
                 f"if ({test}) {{",
-                f"const i64 first = {first}, stop = {stop}, start = {start};",
+                f"const i64 first = {first}, stop = {stop};",
+                f"const {self._element} *from = {array} + ({start});",
                 "#pragma omp simd",
-                f"for (i64 j = first; j < stop; j++) {scratch}[j] = ({array})[start + {nest.at(source.walk)}];",
+                f"for (i64 j = first; j < stop; j++) {scratch}[j] = from[{nest.at(source.walk)}];",
                 "}",
             ]
         return [f"const {self._element} *{pointer} = {scratch};", *in_place, "{", *copied, "}"]
