@@ -3,6 +3,7 @@
 Plain tensors with functional collectives avoid DTensor's cost for each call, and `--variant compile` can trace them.
 """
 
+import os
 from functools import partial, reduce
 from types import SimpleNamespace
 
@@ -101,6 +102,7 @@ def step() -> float:
 
 report = timing.timed(step, run.steps)
 if is_alone or not dist.get_rank():
-    print(report)
+    print(report, flush=True)
 if not is_alone:
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads now and then abort a process that exits in the usual way
