@@ -19,12 +19,12 @@ class MissingExtraError(Error, ImportError):
     """An optional package is not installed."""
 
 
-def hub_package(name: str) -> ModuleType:
-    """A package of the extra `hub`."""
+def optional_package(name: str, extra: str = "hub") -> ModuleType:
+    """A package that an extra installs."""
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise MissingExtraError(f"this needs the package {name}; run: pip install 'mpipar[hub]'") from None
+        raise MissingExtraError(f"this needs the package {name}; run: pip install 'mpipar[{extra}]'") from None
 
 
 def model_folder(name_or_folder: PathLike, patterns: Sequence[str]) -> Path:
@@ -40,7 +40,7 @@ def model_folder(name_or_folder: PathLike, patterns: Sequence[str]) -> Path:
 def _download(name: str, patterns: Sequence[str]) -> Path:
     if name.startswith((".", "/", "~")) or os.path.exists(name):
         raise MissingFileError(f"there is no folder {name}; name a model's folder, or a model on the Hugging Face Hub")
-    hub, display = hub_package("huggingface_hub"), hub_package("huggingface_hub.utils")
+    hub, display = optional_package("huggingface_hub"), optional_package("huggingface_hub.utils")
     quiet = not os.isatty(2) and not display.are_progress_bars_disabled()
     if quiet:
         display.disable_progress_bars()

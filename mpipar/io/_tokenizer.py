@@ -8,7 +8,7 @@ import numpy as np
 
 from mpipar._base.errors import ArgumentError
 from mpipar.io._errors import FormatError
-from mpipar.io._hub import hub_package, model_folder, read_json, write_into
+from mpipar.io._hub import optional_package, model_folder, read_json, write_into
 from mpipar.io._together import PathLike, together
 
 _FILE = "tokenizer.json"
@@ -31,7 +31,7 @@ class Tokenizer:
         """The `tokenizer.json` of a folder, or of a model on the Hugging Face Hub. Needs the extra `hub`."""
         path, tokenizer = model_folder(name_or_folder, [_FILE]) / _FILE, cls()
         with together(f"read {path}"):
-            package, settings = hub_package("tokenizers"), read_json(path) | {"truncation": None, "padding": None}
+            package, settings = optional_package("tokenizers"), read_json(path) | {"truncation": None, "padding": None}
             tokenizer._description = json.dumps(settings, ensure_ascii=False)
             try:
                 model = package.Tokenizer.from_str(tokenizer._description)

@@ -38,6 +38,9 @@ class Module(Stateful):
 
     _training = True
     _stage: Grid | None = None
+    _hooks: tuple[Any, ...] = ()
+    _input_dim: int | None = None
+    """Of a linear layer, the dim of its `weight` that meets the input."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes."""
