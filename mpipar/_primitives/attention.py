@@ -14,6 +14,7 @@ If it is `striped`, block i of n along the sequence has positions i, i + n, i + 
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -112,7 +113,7 @@ def _head_spans(block: Block, heads: int, key_heads: int) -> Iterator[tuple[slic
     """This rank's heads of queries, in runs against which their heads of keys broadcast."""
     (q, k), (first, first_key) = block.op.operands[:2], (start[-3] for start in block.operand_starts[:2])
     group = q.shape[-3] // k.shape[-3]
-    if group == 1:
+    if group == 1 and not block.op.params.get("whole_keys"):
         yield slice(0, heads), slice(0, heads)
         return
     for head in range(key_heads):
@@ -234,5 +235,33 @@ attend_gradients = Primitive(
     None,
     Kind.CONTRACTION,
     flops=partial(_flops, 3, 2),
+    has_several_results=True,
+)
+
+
+def _spans_rule(q: TensorType, k: TensorType, v: TensorType, spans: TensorType, scale: float, whole_keys: bool) -> Rule:
+    rule = _rule(False, q, k, v, masked=False, dropout=0, whole_keys=whole_keys)
+    return replace(rule, operands=(*rule.operands, (0, None, None, None)))
+
+
+def _attend_spans(
+    block: Block, q: np.ndarray, k: np.ndarray, v: np.ndarray, spans: np.ndarray, scale: float, whole_keys: bool
+) -> tuple[np.ndarray, ...]:
+    result, statistics = (np.empty((*q.shape[:-1], width), q.dtype) for width in (v.shape[-1], 2))
+    options = {"scale": scale, "causal": False, "masked": False, "dropout": 0}
+    for row, (first, stop) in enumerate(spans[:, 0, 0].tolist()):
+        result[row], statistics[row] = _attend(block, q[row], k[row, :, first:stop], v[row, :, first:stop], **options)
+    return result, statistics
+
+
+# `attend` on [batch, heads, sequence, width], for a cache. Its last operand, int64 [batch, 1, 1, 2], has for each row
+# the first key that its queries see and the one after their last. No other key or value is read.
+attend_spans = Primitive(
+    "attend_spans",
+    _spans_rule,
+    _attend_spans,
+    None,
+    Kind.CONTRACTION,
+    flops=partial(_flops, 1, 1),
     has_several_results=True,
 )

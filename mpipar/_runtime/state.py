@@ -1,5 +1,6 @@
 """State that plans overwrite where it lies."""
 
+import math
 import weakref
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from mpipar._backends.interface import Storage
 from mpipar._backends.selection import selected
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
+from mpipar._sharding.layout import TensorType
 
 
 class ResidentValue(Value):
@@ -39,6 +41,12 @@ def copy_on_write(value: Value) -> ResidentValue:
     storage = selected.backend.allocate(value.storage.nbytes)
     selected.backend.copy(storage, value.storage)
     return ResidentValue(value, storage)
+
+
+def uninitialized(type: TensorType) -> ResidentValue:
+    """State that holds anything until a plan writes to it. Pages that nothing touches take no time and no memory."""
+    nbytes = math.prod(type.local_shape(now.engine.rank)) * type.dtype.itemsize
+    return ResidentValue(Value(type), selected.backend.allocate(nbytes))
 
 
 def host_block(value: Value) -> np.ndarray:

@@ -12,7 +12,7 @@ from mpipar._base.errors import Error
 from mpipar._ir.context import now
 from mpipar.io._atomic import replace_file
 from mpipar.io._errors import FormatError, MissingFileError
-from mpipar.io._together import PathLike, by_rank_zero, common_path, revalidate
+from mpipar.io._together import PathLike, by_rank_zero, common_path, revalidate, together
 
 
 class MissingExtraError(Error, ImportError):
@@ -65,6 +65,16 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()).items())
     except (ValueError, AttributeError) as error:
         raise FormatError(f"{path} does not hold a JSON object: {error}") from None
+
+
+def read_texts(name_or_folder: PathLike, names: Sequence[str]) -> dict[str, str]:
+    """Those of these small files that a model has."""
+    folder = model_folder(name_or_folder, names)
+    with together(f"read {folder}"):
+        try:
+            return {name: (folder / name).read_text("utf-8") for name in names if (folder / name).exists()}
+        except UnicodeError as error:
+            raise FormatError(f"one of {', '.join(names)} in {folder} is damaged: {error}") from None
 
 
 def write_into(folder: PathLike, name: str, text: str) -> Path:

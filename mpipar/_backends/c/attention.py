@@ -14,6 +14,7 @@ from mpipar._compiler.target import ResultOrder
 from mpipar._primitives.attention import (
     attend,
     attend_gradients,
+    attend_spans,
     causal_lead,
     dropout_boost,
     dropout_threshold,
@@ -38,9 +39,10 @@ _STAGGER = 6 * ALIGNMENT
 
 def _lower_attention(call: Call, rank: int, threads: int) -> Launch | None:
     op, block = call.step.op, call.step.op.block(rank)
-    params, is_gradient = op.params, op.primitive is attend_gradients
+    is_gradient, has_spans = op.primitive is attend_gradients, op.primitive is attend_spans
+    params = {"masked": False, "causal": False, "dropout": 0.0} | op.params
     resumes, suspends = params.get("resumes", False), params.get("suspends", False)
-    absent = {"mask": not params["masked"], "draw": not params["dropout"]}
+    absent = {"mask": not (params["masked"] or has_spans), "draw": not params["dropout"]}
     absent["old_out"] = absent["old_statistics"] = not resumes
     given = dict(zip((name for name in _ARRAYS if not absent.get(name)), call.inputs + call.outputs))
     q, k, v = call.inputs[:3]
@@ -64,9 +66,9 @@ def _lower_attention(call: Call, rank: int, threads: int) -> Launch | None:
     share_bytes = ALIGNMENT + _PATCH_PIECES * patch_bytes + (1 + _BLOCK_PIECES * blocks) * block_bytes
     share_bytes += (4 if is_gradient else 2) * head_bytes
 
-    mask_kind = 0 if absent["mask"] else 1 if given["mask"].dtype == dtypes.bool_ else 2
+    mask_kind = 0 if not params["masked"] else 1 if given["mask"].dtype == dtypes.bool_ else 2
     p = params["dropout"]
-    numbers = [is_gradient, mask_kind, params["causal"], bool(p), dropout_threshold(p), resumes, suspends]
+    numbers = [is_gradient, mask_kind, params["causal"], bool(p), dropout_threshold(p), resumes, suspends, has_spans]
     numbers += np.array([params["scale"], dropout_boost(p)]).view(np.int64).tolist()
     numbers += [heads, key_heads, queries, keys, width, value_width]
     numbers += [group, starts[-3] - key_starts[-3] * group, causal_lead(block), first_draw]
@@ -102,4 +104,4 @@ def _lower(call: Call, rank: int, threads: int) -> Launch | None:
     return _lower_copy(call, threads) if call.step.op.primitive is copy_rows else _lower_attention(call, rank, threads)
 
 
-ATTENTION = SingleCall((attend, attend_gradients, copy_rows), _lower, ResultOrder.MATRICES)
+ATTENTION = SingleCall((attend, attend_gradients, attend_spans, copy_rows), _lower, ResultOrder.MATRICES)

@@ -18,6 +18,7 @@ enum { NO_MASK, BOOLS, ADDENDS };
 
 typedef struct {
     i64 is_gradient, mask_kind, causal, drops, threshold, resumes, suspends;
+    i64 has_spans; /* in place of a mask: the first key that a head reads, and the one after its last */
     double scale, boost;
     i64 heads, key_heads, queries, keys, width, value_width; /* of this rank's blocks */
     i64 group, first_head, causal_lead, first_draw;          /* the first head counts from that of the first keys */
@@ -35,7 +36,7 @@ typedef struct {
     i64 start[ARRAYS];
     const i64 *strides[ARRAYS]; /* of heads, the sequence and the width */
     int is_half[ARRAYS], is_finite, has_few_rows;
-    i64 heads, rows;
+    i64 heads, rows, keys;
     operand k, v;
     real *dk, *dv, *scores, *change, *bias, *kept, *spare;
     u16 *halved_weights, *halved_change;
@@ -149,8 +150,8 @@ static int are_finite(const word *x, i64 count) {
 }
 
 static void pack_keys(const head *h, int array, i64 width, word *to) {
-    clear_padding(to, h->t->keys, rounded_up(h->t->keys, RUN), width);
-    pack_rows(matrix_at(h, array, h->start[array]), h->t->keys, width, to, row_words(width));
+    clear_padding(to, h->keys, rounded_up(h->keys, RUN), width);
+    pack_rows(matrix_at(h, array, h->start[array]), h->keys, width, to, row_words(width));
 }
 
 /* A block's rows of an array, and their transpose. */
@@ -262,7 +263,7 @@ static void apply_mask(const head *h, const block *b, patch *p) {
 /* What a block needs of the keys from `first` on, as up to two patches: on the diagonal, the last keys are seen only by
    the block's second half. */
 static int find_patches(const head *h, const block *b, i64 first, patch found[2]) {
-    const i64 end = rounded_up(b->skips ? b->ends[b->count - 1] : h->t->keys, RUN);
+    const i64 end = rounded_up(b->skips ? b->ends[b->count - 1] : h->keys, RUN);
     patch p = {first, smaller(h->t->patch_keys, end - first), 0, 0};
     if (p.count > 0 && h->t->mask_kind) apply_mask(h, b, &p);
     if (p.count <= 0) return 0;
@@ -368,7 +369,7 @@ static void attend_patch(const head *h, block *b, const patch *p) {
 
 /* The same with vectors along the widths, as when one token is decoded. The sums are [query][width]. */
 static void attend_patch_by_rows(const head *h, block *b, const patch *p) {
-    const i64 keys = smaller(p->count, h->t->keys - p->first), width = h->t->width, value_width = h->t->value_width;
+    const i64 keys = smaller(p->count, h->keys - p->first), width = h->t->width, value_width = h->t->value_width;
     const matrix k = from_element(matrix_at(h, K, h->start[K]), p->first, 0);
     const matrix v = from_element(matrix_at(h, V, h->start[V]), p->first, 0);
     for (i64 key = 0; key < p->count; key++)
@@ -533,11 +534,16 @@ static COLD void locate(head *h, i64 number) {
         for (i64 dim = dims - 1, rest = number / t->key_heads; dim >= 0; rest /= t->rest[dim--])
             h->start[array] += rest % t->rest[dim] * strides[dim];
     }
+    h->keys = t->keys;
+    if (!t->has_spans) return;
+    const i64 *span = (const i64 *)h->arrays[MASK] + h->start[MASK], first = smaller(larger(span[0], 0), t->keys);
+    h->keys = larger(smaller(span[h->strides[MASK][2]], t->keys), first) - first;
+    h->start[K] += first * h->strides[K][1], h->start[V] += first * h->strides[V][1];
 }
 
 static void begin_head(head *h) {
     const task *t = h->t;
-    const i64 keys = rounded_up(t->keys, RUN), hides = t->causal || t->mask_kind;
+    const i64 keys = rounded_up(h->keys, RUN), hides = t->causal || t->mask_kind;
     h->has_few_rows = !t->is_gradient && h->rows <= FEW_ROWS && t->width % WORDS == 0 && t->value_width % WORDS == 0 &&
                       h->strides[Q][2] == 1 && h->strides[K][2] == 1 && h->strides[V][2] == 1;
     if (h->has_few_rows) {
@@ -570,7 +576,7 @@ static void begin_block(const head *h, block *b, i64 first, char *memory) {
     b->sums = taken(&memory, t->block_bytes);
     for (i64 j = 0; j < QUERIES; j++) b->top[j] = -INF, b->total[j] = b->ends[j] = b->draw_at[j] = 0;
     for (i64 j = 0; j < b->count; j++) {
-        b->ends[j] = keys_seen(t, (first + j) / h->heads);
+        b->ends[j] = smaller(keys_seen(t, (first + j) / h->heads), h->keys);
         if (t->mask_kind) b->mask_at[j] = place(h, MASK, first + j);
         if (t->drops) b->draw_at[j] = t->first_draw + place(h, DRAW, first + j);
     }
@@ -590,7 +596,7 @@ static void run_blocks(const head *h, i64 first, i64 count, char *memory) {
     const task *t = h->t;
     block blocks[count];
     for (i64 i = 0; i < count; i++) begin_block(h, blocks + i, (first + i) * QUERIES, memory + 5 * i * t->block_bytes);
-    for (i64 key = 0; key < t->keys; key += t->patch_keys)
+    for (i64 key = 0; key < h->keys; key += t->patch_keys)
         for (block *b = blocks; b < blocks + count; b++) {
             patch found[2];
             for (int i = 0, patches = find_patches(h, b, key, found); i < patches; i++)
