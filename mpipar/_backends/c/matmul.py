@@ -20,6 +20,8 @@ from mpipar._sharding.layout import Shape
 
 _SMALL = 1 << 21
 """With fewer multiply-adds than this, a call into BLAS costs too much beside the work."""
+_ROWS_OF_A_READ = 8
+"""Reading the right operand takes as long as multiplying this many rows by it, so fewer gain as much from threads."""
 _PACKED_ROWS = range(7, 256)
 """Fewer rows read the right operand where it lies, and beside more, packing it takes little of the time."""
 _MOST_PACKED_BYTES = 1 << 23
@@ -91,7 +93,7 @@ def _operands(call: Call) -> _Operands | None:
 def _multiply(operands: _Operands, call: Call, threads: int) -> Launch:
     matrices, mode, left, right = operands
     batch, rows, columns, inner = matrices
-    work, views = rows.size * columns.size * inner.size, [left, right, call.outputs[0], call.inputs[-1]]
+    views = [left, right, call.outputs[0], call.inputs[-1]]
     is_half = [view.dtype == dtypes.bfloat16 for view in views[:3]]
     function = 0 if call.scratch else _blas_function(operands, call, threads)
     packed_columns = 0
@@ -106,6 +108,7 @@ def _multiply(operands: _Operands, call: Call, threads: int) -> Launch:
     kernel = Fixed("product.c", "products", mode)
     if function:
         return Launch(kernel, views, numbers, first=activation)
+    work = max(rows.size, _ROWS_OF_A_READ) * columns.size * inner.size
     parts = shares(work * math.prod(extent.size for extent in batch) // 32, threads)
     return Launch(kernel, views, numbers, parts, scratch_bytes=parts * blocks.scratch_bytes, first=activation)
 
