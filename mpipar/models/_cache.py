@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from mpipar._base import dtypes
 from mpipar._ir.context import now
 from mpipar._ops.assembly import stack
@@ -51,7 +49,7 @@ def self_attention(
     rows, key_heads, length, width = k.shape
     if cache is not None:
         capacity = cache.keys.shape[1] // rows
-        slots = (capacity * np.arange(rows)[:, None] + (arange(length) if at is None else at)).reshape(-1)
+        slots = (capacity * arange(rows)[:, None] + (arange(length) if at is None else at)).reshape(-1)
         for kept, new in zip(cache, (k, v)):
             entries = new.astype(kept.dtype).swapaxes(0, 1).reshape(key_heads, -1, width)
             assign(kept, wrap(written(read(kept), read(slots), read(entries))))

@@ -17,6 +17,7 @@ from mpipar._ir.primitive import Op
 from mpipar._partition.layouts import indices
 from mpipar._primitives import contraction, convolution, grouped, indexing, movement, ordering, pieces, pooling, windows
 from mpipar._primitives import elementwise as e
+from mpipar._primitives.attention import attend_spans
 from mpipar._sharding.crossing import Piece
 from mpipar._tensor.tensor import read, wrap
 
@@ -204,6 +205,11 @@ def cut_in_two_ways(x):
     return mp.reshard(x, square_mesh(), [mp.Shard(0), mp.Shard(1)])
 
 
+def attended_in_span(q, k, v):
+    spans = mp.tensor(np.tile([1, k.shape[2]], (len(q), 1, 1, 1)))
+    return wrap(attend_spans(*map(read, (q[:, :, -1:], k, v, spans)), scale=0.7, whole_keys=False)[0])
+
+
 def running_products(x):
     return mp.scan(lambda product, row: (product * row,) * 2, mp.ones_like(x[0]), x)[1]
 
@@ -235,6 +241,12 @@ PROGRAMS = {
     ),
     "attend": (fused_attention, attended, HEADS, True),
     "attend_gradients": (fused_attention, attended, HEADS, True),
+    "attend_spans": (
+        attended_in_span,
+        lambda q, k, v: attended(q[:, :, 1:], k[:, :, 1:], v[:, :, 1:])[:, :, -1:],
+        HEADS,
+        False,
+    ),
     "alias": (lambda x: mp.grad(lambda y: (y * y * x).sum())(x), lambda x: 2 * x * x, [X], True),
     "rename": (lambda x: mp.sin(mp.reshard(x, x.mesh, x.placements)), np.sin, [X], True),
     "store": (lambda x: x.T, np.transpose, [X], True),
