@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from convolutions import correlated, gradients_by_definition, pooled_by_definition, spread_out
-from kernels import on_threads, only_c
+from kernel_checks import on_threads, only_c
 from oracles import close
 
 import mpipar as mp

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from attending import copied
-from kernels import only_c, primitives_of
+from kernel_checks import only_c, primitives_of
 from oracles import close, distinct
 from registry import ALL_PRIMITIVES
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from emulator import emulate_arm
-from kernels import on_threads, only_c
+from kernel_checks import on_threads, only_c
 from oracles import close
 
 import mpipar as mp

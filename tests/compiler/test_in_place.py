@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import on_threads, only_c
+from kernel_checks import on_threads, only_c
 from oracles import close, distinct, finite_difference, kinds
 
 import mpipar as mp

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from attending import all_close, formula, kept_by_dropout, masks, operands, with_gradients
-from kernels import on_threads, only_c
+from kernel_checks import on_threads, only_c
 from oracles import check_operator, close, distinct, eagerly_and_compiled, finite_difference, square_mesh
 
 import mpipar as mp

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from convolutions import correlated, gradients_by_definition
-from kernels import only_c
+from kernel_checks import only_c
 from oracles import close, distinct, eagerly_and_compiled, place, square_mesh
 
 import mpipar as mp

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from attending import all_close, formula, kept_by_dropout, masks, operands, with_gradients
-from kernels import only_c
+from kernel_checks import only_c
 from oracles import close, distinct, eagerly_and_compiled, finite_difference, kinds, square_mesh
 
 import mpipar as mp
