@@ -132,6 +132,7 @@ from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
 from mpipar._tensor.visualize import visualize
 from mpipar._tensor.world import barrier, forbid_collectives, init, print, rank, record_collectives, world_size
+from mpipar._torch.entry import from_torch, to_torch
 from mpipar._transforms.control import cond, scan, while_loop
 from mpipar._transforms.custom_vjp import custom_vjp
 from mpipar._transforms.gradients import grad, no_grad, recompute, value_and_grad, vjp
@@ -155,7 +156,7 @@ __all__ = [
     "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "diff", "divide", "dot", "dropout",
     "dry_run",
     "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
-    "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
+    "floor", "floor_divide", "forbid_collectives", "from_local", "from_torch", "full", "full_like", "gelu", "grad", "greater",
     "greater_equal", "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",
     "isinf", "isnan", "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg",
     "load", "local_map", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
@@ -166,6 +167,6 @@ __all__ = [
     "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt", "save", "scan", "shard_parameters", "shard_tensor",
     "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack",
     "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "testing",
-    "tile", "top_k", "transpose", "tril", "triu", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "var",
+    "tile", "to_torch", "top_k", "transpose", "tril", "triu", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "var",
     "visualize", "vjp", "where", "while_loop", "world_size", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -14,11 +14,12 @@ from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._runtime.consensus import agree
 from mpipar._sharding.layout import Layout, TensorType, replicated
+from mpipar._tensor.foreign import is_torch_tensor, torch_values
 
 
 def as_array(data: Any, dtype: Any = None) -> np.ndarray:
     """`data` as an array, not copied if it is one. What has a dtype keeps it; Python's floats are float32."""
-    if hasattr(data, "__array__"):
+    if hasattr(data, "__array__") or hasattr(data, "__dlpack__"):
         array = _real_array(data)
     else:
         try:
@@ -42,7 +43,11 @@ def is_masked(array: Any) -> bool:
 
 def _real_array(data: Any) -> np.ndarray:
     """A plain array of `data`, unless that would drop a mask or imaginary parts."""
-    array = np.asanyarray(data)
+    if is_torch_tensor(data):
+        data = torch_values(data)
+    array = (
+        np.from_dlpack(data) if hasattr(data, "__dlpack__") and not hasattr(data, "__array__") else np.asanyarray(data)
+    )
     if is_masked(array):
         raise DTypeError("a tensor has no mask; pass array.filled(value), and the mask as a tensor of its own")
     if array.dtype.kind == "c":

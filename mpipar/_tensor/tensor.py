@@ -17,6 +17,7 @@ from mpipar._runtime.state import host_block
 from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import replicated
 from mpipar._sharding.placements import Placement, spell
+from mpipar._tensor.foreign import dlpack_capsule
 from mpipar._tensor.mesh import ProcessMesh, mesh_of
 from mpipar._tensor.registry import METHODS, OPERATORS
 
@@ -215,6 +216,12 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(Tensor.numpy(self), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return dlpack_capsule(Tensor.numpy(self), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return METHODS["numpy_call"](ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
