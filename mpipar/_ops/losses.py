@@ -1,6 +1,7 @@
 """Losses. A mean has one global denominator, however the batch is cut."""
 
 from collections.abc import Callable
+from numbers import Real
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
@@ -27,7 +28,13 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
 @operator
 @widening(stays_wide=True)
 def cross_entropy(
-    logits: Operand, labels: Operand, weight: Operand = None, ignore_index: int = -100, reduction: str = "mean"
+    logits: Operand,
+    labels: Operand,
+    weight: Operand = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    *,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """The negative log-probability of each label, with the classes last in `logits`. They may be cut.
 
@@ -37,13 +44,17 @@ def cross_entropy(
         weight: A weight for each class. The mean is then divided by the sum of the labels' weights.
         ignore_index: A label that counts for nothing.
         reduction: `"mean"`, `"sum"` or `"none"`.
+        label_smoothing: The share of each target, from 0 to 1, that is spread evenly over all the classes.
     """
+    if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
+        raise ArgumentError(f"label_smoothing is a number from 0 to 1, not {label_smoothing!r}")
 
-    def losses(logits: Tensor, picked: Callable[[Tensor], Tensor]) -> Tensor:
+    def losses(logits: Tensor, picked: Callable[[Tensor], Tensor], mass: Tensor | None) -> Tensor:
         logits = shifted(logits, -1)
-        return log(exp(logits).sum(-1, keepdims=True)) - picked(logits)
+        log_total = log(exp(logits).sum(-1, keepdims=True))
+        return (log_total if mass is None else log_total * mass) - picked(logits)
 
-    return _over_labels(losses, logits, labels, weight, ignore_index, reduction)
+    return _over_labels(losses, logits, labels, weight, ignore_index, reduction, float(label_smoothing))
 
 
 @operator
@@ -56,13 +67,22 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """`cross_entropy` for scores that have been through `log_softmax` already."""
-    return _over_labels(lambda x, picked: -picked(x), log_probabilities, labels, weight, ignore_index, reduction)
+    return _over_labels(lambda x, picked, _: -picked(x), log_probabilities, labels, weight, ignore_index, reduction)
 
 
 def _over_labels(
-    loss: Callable[..., Tensor], logits: Tensor, labels: Operand, weight: Operand, ignore_index: int, reduction: str
+    loss: Callable[..., Tensor],
+    logits: Tensor,
+    labels: Operand,
+    weight: Operand,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float = 0.0,
 ) -> Tensor:
-    """Weigh and reduce `loss(logits, picked)`, where `picked(scores)` has each row's score of its label."""
+    """Weigh and reduce `loss(logits, picked, mass)`.
+
+    `picked(scores)` is each row's sum of its scores times its target, and `mass` the sum of that target, or None for 1.
+    """
     labels = as_tensor(labels)
     if labels.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"labels must be integers, not {labels.dtype}; convert them with .astype(mp.int64)")
@@ -74,14 +94,22 @@ def _over_labels(
     labels = checked(where(counts, labels, 0), logits.shape[-1], wraps=False)
     classes = wrap(indices(logits.shape, read(logits), logits.ndim - 1))
     is_label = classes == reshaped(labels, (*labels.shape, 1)).astype(classes.dtype)
-    losses = loss(logits, lambda scores: where(is_label, scores, 0).sum(-1, keepdims=True))
-    losses, weights = reshaped(losses, labels.shape), counts.astype(logits.dtype)
+    weights = counts.astype(logits.dtype)
     if weight is not None:
         weight = as_tensor(weight).astype(logits.dtype)
         if weight.shape != logits.shape[-1:]:
             raise ShapeError(f"weight needs one entry for each of the {logits.shape[-1]} classes, not {weight.shape}")
         weights = weights * take(weight, labels)
-        losses = losses * weights
+    if smoothing:  # the weights are part of the target, so that cut classes need no further sum over ranks
+        target = is_label.astype(logits.dtype) * (1 - smoothing) + smoothing / max(logits.shape[-1], 1)
+        mass = None
+        if weight is not None:
+            target = target * weight
+            mass = reshaped(weights, (*labels.shape, 1)) * (1 - smoothing) + weight.mean() * smoothing
+        losses = reshaped(loss(logits, lambda scores: (scores * target).sum(-1, keepdims=True), mass), labels.shape)
+    else:
+        losses = loss(logits, lambda scores: where(is_label, scores, 0).sum(-1, keepdims=True), None)
+        losses = reshaped(losses, labels.shape) if weight is None else reshaped(losses, labels.shape) * weights
     return _reduced(where(counts, losses, 0), reduction, weights)
 
 
