@@ -8,7 +8,7 @@ import numpy as np
 
 from mpipar._base.errors import ArgumentError
 from mpipar.io._errors import FormatError
-from mpipar.io._hub import optional_package, model_folder, read_json, write_into
+from mpipar.io._hub import model_folder, optional_package, read_json, write_into
 from mpipar.io._together import PathLike, together
 
 _FILE = "tokenizer.json"

@@ -23,6 +23,7 @@ from mpipar.nn._layers import (
     RMSNorm,
     Sequential,
 )
+from mpipar.nn._lora import lora, merge_lora
 from mpipar.nn._module import Module, Parameter
 from mpipar.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 
@@ -54,4 +55,6 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Sequential",
+    "lora",
+    "merge_lora",
 ]

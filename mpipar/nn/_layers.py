@@ -24,6 +24,8 @@ class Linear(Module):
     Both start uniform within `1 / sqrt(in_features)`; with `std`, the weight starts normal and the bias at 0.
     """
 
+    _input_dim = 0
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, *, std: float | None = None, dtype: Any = float32
     ) -> None:

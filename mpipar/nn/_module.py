@@ -1,6 +1,6 @@
 """Parameter and Module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from mpipar._base import dtypes
@@ -15,6 +15,7 @@ from mpipar._tensor.tensor import Tensor, as_leaf
 from mpipar._transforms.interception import Stateful
 from mpipar._transforms.stages import lent_to
 from mpipar._transforms.wrappers import unwrapped
+from mpipar.nn._hooks import Hook, HookHandle, forward_with_hooks, register
 
 SomeModule = TypeVar("SomeModule", bound="Module")
 
@@ -23,6 +24,7 @@ class Parameter(Tensor):
     """A Tensor that a Module trains. It keeps the layout of `value`."""
 
     _is_parameter = True
+    _trainable_before_lora: bool | None = None
 
     def __init__(self, value: Operand, requires_grad: bool = True) -> None:
         self._value = as_leaf(value if isinstance(value, Tensor) else tensor(value), role=Role.PARAMETER)
@@ -47,12 +49,37 @@ class Module(Stateful):
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run `forward`. A pipeline stage runs it on its own ranks, and its inputs are sent there."""
+        """Run `forward` and the hooks. A pipeline stage runs them on its own ranks, and its inputs are sent there."""
         stage = self._stage
         if stage is None or stage is now.stage:
-            return self.forward(*args, **kwargs)
+            return forward_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
         with lent_to(stage, (args, kwargs)), setting(stage=stage):
-            return self.forward(*args, **kwargs)
+            return forward_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args, output)` after each `forward`. Unless it returns None, that is the new output.
+
+        Args:
+            hook: Under `jit` it is traced with the rest, and adding or removing it traces again.
+            prepend: Run it before the hooks that are there already.
+            with_kwargs: Call `hook(module, args, kwargs, output)` instead.
+
+        Returns:
+            A handle, whose `remove()` takes the hook off. So does the end of a `with` block on it.
+        """
+        return register(self, Hook(hook, False, bool(with_kwargs)), prepend)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args)` before each `forward`. It may return new `args`, or one argument.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and may return a new `(args, kwargs)`. The rest is as for
+        `register_forward_hook`.
+        """
+        return register(self, Hook(hook, True, bool(with_kwargs)), prepend)
 
     @property
     def training(self) -> bool:
@@ -122,7 +149,7 @@ def members(root: Module) -> Iterator[tuple[str, Any]]:
             if plain is None or id(inner) in plain:
                 return
             item = inner
-        if id(item) in above:
+        if id(item) in above or isinstance(item, Hook):
             return
         if isinstance(item, Module | Tensor):
             yield path, item

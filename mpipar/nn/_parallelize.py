@@ -1,8 +1,6 @@
 """Lays a module's parameters out on a mesh."""
 
-import difflib
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 
 from mpipar._base.errors import ShardingError
 from mpipar._ir.context import now
@@ -12,14 +10,17 @@ from mpipar._sharding.placements import Placements
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.state import relayout
 from mpipar._tensor.tensor import Tensor
+from mpipar.nn._lora import adapters_of, follow_weight
 from mpipar.nn._module import Module, SomeModule, as_module, members
+from mpipar.nn._patterns import advice, matching
 
 
 def parallelize(module: SomeModule, mesh: ProcessMesh, plan: Mapping[str, Placements] | None = None) -> SomeModule:
     """Lay the parameters and buffers of `module` out on `mesh`, in place, and return the module.
 
-    `plan` gives placements by dotted path, in which `*` stands for one component; the rest is replicated. A pattern
-    that matches nothing, or two that conflict, is an error, and nothing changes.
+    `plan` gives placements by dotted path, in which `*` stands for one component and `**` for any number. The rest is
+    replicated, but for the adapters of `nn.lora`, which follow their weights. A pattern that matches nothing, or two
+    that conflict, is an error, and nothing changes.
 
     On a sub-mesh such as `mesh.select(pp=i)` the module is a pipeline stage: it runs there, and its inputs are sent
     there. A weight that is tied across stages lies on the stage that was laid out last.
@@ -27,12 +28,8 @@ def parallelize(module: SomeModule, mesh: ProcessMesh, plan: Mapping[str, Placem
     tensors = {path: item for path, item in members(as_module(module, "parallelize")) if isinstance(item, Tensor)}
     chosen: dict[int, tuple[str, Layout]] = {}
     for pattern, placements in (plan or {}).items():
-        paths = [path for path in tensors if _matches(pattern, path)]
-        if not paths:
-            near = difflib.get_close_matches(pattern, tensors, 3, 0)
-            raise ShardingError(
-                f"the pattern {pattern!r} matches no parameter; `*` is one component of paths like {near}"
-            )
+        if not (paths := matching(pattern, tensors)):
+            raise ShardingError(f"the pattern {pattern!r} matches no parameter; {advice(pattern, tensors)}")
         for path in paths:
             try:
                 layout = layout_from(mesh, placements, tensors[path].ndim)
@@ -50,12 +47,10 @@ def parallelize(module: SomeModule, mesh: ProcessMesh, plan: Mapping[str, Placem
     grid = layout_from(mesh, None, 0).grid
     for inner in module.modules():
         inner._stage = grid if grid.size < now.engine.grid.size else None
+        for adapter in adapters_of(inner):
+            if id(adapter) not in chosen:
+                follow_weight(inner, adapter)
     return module
-
-
-def _matches(pattern: str, path: str) -> bool:
-    wanted, parts = pattern.split("."), path.split(".")
-    return len(wanted) == len(parts) and all(map(fnmatchcase, parts, wanted))
 
 
 def shard_parameters(module: Module, axis: str) -> None:

@@ -85,3 +85,17 @@ def test_a_deep_copy_trains_apart_from_its_original():
     assert twin.module.tied is twin.module.blocks[0]["up"].weight and twin.module.tied.mesh == square_mesh()
     with pytest.raises(mp.Error, match="mp.save"):
         pickle.dumps(net)
+
+
+@pytest.mark.parametrize(
+    "pattern, expected",
+    [
+        ("**.down.weight", ["blocks.0.down.weight", "blocks.1.down.weight"]),
+        ("**.offset", ["offset"]),
+        ("blocks.1.**", ["blocks.1.up.weight", "blocks.1.up.bias", "blocks.1.down.weight"]),
+        ("**.0.**.up.**.b*", ["blocks.0.up.bias"]),
+    ],
+)
+def test_two_stars_stand_for_any_number_of_components(pattern, expected):
+    net = mp.parallelize(Net(), square_mesh(), {pattern: {"y": Shard(0)}})
+    assert [path for path, x in net.state_dict().items() if Shard(0) in x.placements] == expected
