@@ -70,6 +70,7 @@ SECTIONS = {
         ("softmax log_softmax l2_normalize", "x[b, d]"),
         ("layer_norm rms_norm", "x[b, d], scale[d]"),
         ("batch_norm", "x[n, c, h, w], scale[c]"),
+        ("group_norm", "x[n, c, h, w], 2, weight[c]"),
         ("cross_entropy nll_loss", "x[b, v], labels[b]"),
         ("mse_loss l1_loss binary_cross_entropy_with_logits", "x[b, d], y[b, d]"),
     ],

@@ -56,7 +56,7 @@ from mpipar._ops.logic import (
     logical_xor,
 )
 from mpipar._ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, nll_loss
-from mpipar._ops.norms import batch_norm, l2_normalize, layer_norm, rms_norm
+from mpipar._ops.norms import batch_norm, group_norm, l2_normalize, layer_norm, rms_norm
 from mpipar._ops.operator import Operator
 from mpipar._ops.pointwise import (
     absolute,
@@ -156,7 +156,8 @@ __all__ = [
     "dry_run",
     "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
     "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
-    "greater_equal", "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",
+    "greater_equal", "group_norm",
+    "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",
     "isinf", "isnan", "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg",
     "load", "local_map", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
     "logical_xor", "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum",

@@ -10,31 +10,38 @@ from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops import reductions
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, maximum, rsqrt, where
-from mpipar._ops.shapes import reshaped
+from mpipar._ops.shapes import broadcast_to, reshaped
 from mpipar._ops.widening import widening
 from mpipar._partition.layouts import settled, settled_together
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_tensor
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_integer, as_tensor
 from mpipar._tensor.state import assign_all
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.gradients import with_rule
 
+Average = Callable[[Tensor], Tensor]
+"""Gives the means of the sets of elements that are normalised together, shaped to broadcast against them."""
 
-def _two_pass_moments(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
-    mean = x.mean(axis, keepdims=True)
+
+def _along(axis: Axis) -> Average:
+    return lambda x: x.mean(axis, keepdims=True)
+
+
+def _two_pass_moments(x: Tensor, average: Average) -> tuple[Tensor, Tensor]:
+    mean = average(x)
     centred = x - mean
-    return mean, wrap(settled(read((centred * centred).mean(axis, keepdims=True)), "a variance"))
+    return mean, wrap(settled(read(average(centred * centred)), "a variance"))
 
 
-def _standardized(x: Tensor, axis: Axis, eps: float) -> Tensor:
-    """`x` with mean 0 and variance 1 along `axis`."""
+def _standardized(x: Tensor, average: Average, eps: float) -> Tensor:
+    """`x` with mean 0 and variance 1."""
 
     def compute(x: Tensor) -> Tensor:
-        centred = x - x.mean(axis, keepdims=True)
-        return centred * rsqrt((centred * centred).mean(axis, keepdims=True) + eps)
+        centred = x - average(x)
+        return centred * rsqrt(average(centred * centred) + eps)
 
     def gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
-        scale = rsqrt(_two_pass_moments(x, axis)[1] + eps)  # under jit, this is found to be the forward pass's
-        return [(g - g.mean(axis, keepdims=True) - result * (g * result).mean(axis, keepdims=True)) * scale]
+        scale = rsqrt(_two_pass_moments(x, average)[1] + eps)  # under jit, this is found to be the forward pass's
+        return [(g - average(g) - result * average(g * result)) * scale]
 
     return with_rule(compute, gradient, x)
 
@@ -47,7 +54,7 @@ def _sums(axis: Axis, *terms: Tensor) -> list[Tensor]:
 def _batch_moments(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
     """The mean and variance. Squares of float32 are exact in float64, where their sum has digits to cancel."""
     if x.dtype == dtypes.float64:
-        return _two_pass_moments(x, axis)
+        return _two_pass_moments(x, _along(axis))
     wide = wrap(settled(read(x), "the input of a batch norm")).astype(dtypes.float64)
     mean, square = (total / reductions.count(x, axis) for total in _sums(axis, wide, wide * wide))
     return mean.astype(x.dtype), maximum(square - mean * mean, 0).astype(x.dtype)
@@ -105,7 +112,7 @@ def layer_norm(x: Operand, scale: Operand = None, shift: Operand = None, eps: fl
 
 @widening(promoting=2, stays_wide=True)
 def _layer_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, axes: Axis, eps: float) -> Tensor:
-    return _affine(_standardized(x, axes, eps), scale, shift)
+    return _affine(_standardized(x, _along(axes), eps), scale, shift)
 
 
 @operator
@@ -119,6 +126,41 @@ def rms_norm(x: Operand, scale: Operand = None, eps: float = 1e-6) -> Tensor:
 @widening(promoting=1, stays_wide=True)
 def _rms_norm(x: Tensor, scale: Tensor | None, axes: Axis, eps: float) -> Tensor:
     return _affine(x * rsqrt((x * x).mean(axes, keepdims=True) + eps), scale, None)
+
+
+@operator
+def group_norm(x: Operand, num_groups: int, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
+    """Each example standardised over each group of its channels, then multiplied by `weight` and moved by `bias`.
+
+    Args:
+        x: Of shape [batch, channels, ...]. Whichever dims are cut, only sums travel.
+        num_groups: Into how many equal runs the channels are parted.
+        weight: One number for each channel.
+        bias: Likewise.
+        eps: Added to the variance.
+    """
+    x, groups = as_tensor(x), as_integer(num_groups, "num_groups", least=1)
+    if x.ndim < 2 or x.shape[1] % groups:
+        raise ShapeError(f"group_norm needs [batch, channels, ...] with channels that {groups} divides, not {x.shape}")
+    affine = [None if a is None else as_tensor(a) for a in (weight, bias)]
+    if wrong := [a.shape for a in affine if a is not None and a.shape != x.shape[1:2]]:
+        raise ShapeError(f"group_norm needs one number for each channel of {x.shape}, not shape {wrong[0]}")
+    return _group_norm(x, affine[0], affine[1], groups, eps)
+
+
+@widening(promoting=2, stays_wide=True)
+def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
+    batch, channels, *lengths = x.shape
+    grouped, per_channel = (batch, groups, channels // groups), (channels, *(1 for _ in lengths))
+
+    def average(x: Tensor) -> Tensor:
+        """The means of channels are regrouped, and not `x`, which would move if a cut ran through a group."""
+        means = reshaped(x.mean(tuple(range(2, x.ndim))), grouped).mean(2, keepdims=True)
+        means = wrap(settled(read(means), "statistics of a group"))
+        return reshaped(broadcast_to(means, grouped), (batch, *per_channel))
+
+    scale, shift = (None if a is None else reshaped(a, per_channel) for a in (weight, bias))
+    return _affine(_standardized(x, average, eps), scale, shift)
 
 
 @operator

@@ -3,13 +3,16 @@
 from mpipar.nn._composite import Composite
 from mpipar.nn._experts import MoE
 from mpipar.nn._images import (
+    BatchNorm1d,
     BatchNorm2d,
+    BatchNorm3d,
     Conv1d,
     Conv2d,
     Conv3d,
     ConvTranspose1d,
     ConvTranspose2d,
     ConvTranspose3d,
+    GroupNorm,
 )
 from mpipar.nn._layers import (
     GELU,
@@ -30,7 +33,9 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "Composite",
     "Conv1d",
     "Conv2d",
@@ -42,6 +47,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GELU",
+    "GroupNorm",
     "LayerNorm",
     "Linear",
     "MaxPool1d",

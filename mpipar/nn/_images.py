@@ -6,8 +6,8 @@ from typing import Any
 from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from mpipar._ops.norms import batch_norm
-from mpipar._ops.sliding import Padding, Pair, per_dim
+from mpipar._ops.norms import batch_norm, group_norm
+from mpipar._ops.sliding import DIM_NAMES, Padding, Pair, per_dim
 from mpipar._tensor.operands import Operand, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor
 from mpipar.nn import _initial
@@ -120,11 +120,8 @@ class ConvTranspose3d(_ConvTranspose):
     _dims = 3
 
 
-class BatchNorm2d(Module):
-    """`mp.batch_norm`: over the global batch in train mode, and by `running_mean` and `running_var` in eval mode.
-
-    These two are buffers, which each call in train mode updates. With `affine`, it has a `weight` and a `bias`.
-    """
+class _BatchNorm(Module):
+    _dims: int
 
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True, *, dtype: Any = float32
@@ -138,8 +135,9 @@ class BatchNorm2d(Module):
     def forward(self, x: Operand) -> Tensor:
         """Normalise each channel of `x`."""
         x = as_tensor(x)
-        if x.ndim != 4:
-            raise ShapeError(f"BatchNorm2d needs [batch, channels, height, width], not {x.shape}; see mp.batch_norm")
+        if x.ndim != self._dims + 2 and (self._dims, x.ndim) != (1, 2):
+            needed = f"[batch, channels, {DIM_NAMES[self._dims]}]" + " or [batch, channels]" * (self._dims == 1)
+            raise ShapeError(f"BatchNorm{self._dims}d needs {needed}, not {x.shape}; see mp.batch_norm")
         return batch_norm(
             x,
             self.weight,
@@ -150,3 +148,41 @@ class BatchNorm2d(Module):
             training=self.training,
             momentum=self.momentum,
         )
+
+
+class BatchNorm1d(_BatchNorm):
+    """`BatchNorm2d` for [batch, channels] or [batch, channels, length]."""
+
+    _dims = 1
+
+
+class BatchNorm2d(_BatchNorm):
+    """`mp.batch_norm`: over the global batch in train mode, and by `running_mean` and `running_var` in eval mode.
+
+    These two are buffers, which each call in train mode updates. With `affine`, it has a `weight` and a `bias`.
+    """
+
+    _dims = 2
+
+
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm2d` for [batch, channels, depth, height, width]."""
+
+    _dims = 3
+
+
+class GroupNorm(Module):
+    """`mp.group_norm`. With `affine`, it has a `weight` and a `bias` for each channel."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = float32
+    ) -> None:
+        if as_integer(num_channels, "num_channels", least=0) % as_integer(num_groups, "num_groups", least=1):
+            raise ArgumentError(f"num_groups={num_groups} must divide the {num_channels} channels")
+        self.weight = Parameter(_initial.constant(num_channels, 1, dtype)) if affine else None
+        self.bias = Parameter(_initial.constant(num_channels, 0, dtype)) if affine else None
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+
+    def forward(self, x: Operand) -> Tensor:
+        """Normalise each group of channels of `x`."""
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)

@@ -272,6 +272,22 @@ case(
 )
 
 
+def group_norm(x, groups, weight=1.0, bias=0.0):
+    return (standardized(x.reshape(len(x), groups, -1), -1).reshape(x.shape).T * np.c_[weight] + np.c_[bias]).T
+
+
+case(
+    "group_norm",
+    distinct(2, 6, 3),
+    distinct(6),
+    distinct(6, seed=1),
+    numpys=group_norm,
+    call=lambda f, x, *a: f(x, 2, *a),
+)
+case("group_norm", distinct(3, 9), numpys=group_norm, call=lambda f, x: f(x, 3))
+case("group_norm", distinct(1, 2, 3, 2), distinct(2), numpys=group_norm, call=lambda f, x, weight: f(x, 1, weight))
+
+
 def nll_loss(x, labels, weight=None):
     weights = (labels != -100) * (1 if weight is None else weight[np.maximum(labels, 0)])
     return -(x[np.arange(len(x)), np.maximum(labels, 0)] * weights).sum() / weights.sum()
