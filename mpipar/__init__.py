@@ -56,7 +56,7 @@ from mpipar._ops.logic import (
     logical_xor,
 )
 from mpipar._ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, nll_loss
-from mpipar._ops.norms import batch_norm, l2_normalize, layer_norm, rms_norm
+from mpipar._ops.norms import batch_norm, group_norm, l2_normalize, layer_norm, rms_norm
 from mpipar._ops.operator import Operator
 from mpipar._ops.pointwise import (
     absolute,
@@ -132,6 +132,7 @@ from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
 from mpipar._tensor.visualize import visualize
 from mpipar._tensor.world import barrier, forbid_collectives, init, print, rank, record_collectives, world_size
+from mpipar._torch.entry import from_torch, to_torch
 from mpipar._transforms.control import cond, scan, while_loop
 from mpipar._transforms.custom_vjp import custom_vjp
 from mpipar._transforms.gradients import grad, no_grad, recompute, value_and_grad, vjp
@@ -147,25 +148,24 @@ __all__ = [
     "ArgumentError", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
     "GradientError", "IndexingError", "Machine", "MismatchError", "Operator", "Partial", "Placement", "Plan",
     "ProcessMesh", "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Stage", "Tensor", "TraceError",
-    "__version__", "abs",
-    "absolute", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign",
-    "astype", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
-    "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",
-    "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "diff", "divide", "dot", "dropout",
-    "dry_run",
-    "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
-    "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
-    "greater_equal", "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",
-    "isinf", "isnan", "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg",
-    "load", "local_map", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum",
-    "mean", "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss", "multiply", "negative", "nll_loss", "nn",
-    "no_grad", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "parallelize", "power", "print",
-    "prod", "profile", "random", "rank", "ravel", "recompute", "record_collectives", "relu", "remainder", "repeat",
-    "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt", "save", "scan", "shard_parameters", "shard_tensor",
-    "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack",
-    "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "testing",
-    "tile", "top_k", "transpose", "tril", "triu", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "var",
-    "visualize", "vjp", "where", "while_loop", "world_size", "zeros", "zeros_like",
+    "__version__", "abs", "absolute", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort",
+    "array_equal", "assign", "astype", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier",
+    "batch_norm", "bfloat16", "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or",
+    "bitwise_xor", "bool_", "broadcast_to", "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug",
+    "diff", "divide", "dot", "dropout", "dry_run", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye",
+    "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide", "forbid_collectives", "from_local",
+    "from_torch", "full", "full_like", "gelu", "grad", "greater", "greater_equal", "group_norm", "grouped_matmul",
+    "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite", "isinf", "isnan", "jit",
+    "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg", "load", "local_map", "log",
+    "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "microbatch", "min",
+    "minimum", "models", "moveaxis", "mse_loss", "multiply", "negative", "nll_loss", "nn", "no_grad", "not_equal",
+    "one_hot", "ones", "ones_like", "optim", "outer", "pad", "parallelize", "power", "print", "prod", "profile",
+    "random", "rank", "ravel", "recompute", "record_collectives", "relu", "remainder", "repeat", "reshape", "reshard",
+    "rms_norm", "roll", "round", "rsqrt", "save", "scan", "shard_parameters", "shard_tensor", "sigmoid", "sign", "silu",
+    "sin", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "testing", "tile", "to_torch", "top_k",
+    "transpose", "tril", "triu", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp",
+    "where", "while_loop", "world_size", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -3,13 +3,16 @@
 from mpipar.nn._composite import Composite
 from mpipar.nn._experts import MoE
 from mpipar.nn._images import (
+    BatchNorm1d,
     BatchNorm2d,
+    BatchNorm3d,
     Conv1d,
     Conv2d,
     Conv3d,
     ConvTranspose1d,
     ConvTranspose2d,
     ConvTranspose3d,
+    GroupNorm,
 )
 from mpipar.nn._layers import (
     GELU,
@@ -23,6 +26,7 @@ from mpipar.nn._layers import (
     RMSNorm,
     Sequential,
 )
+from mpipar.nn._lora import lora, merge_lora
 from mpipar.nn._module import Module, Parameter
 from mpipar.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 
@@ -30,7 +34,9 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "Composite",
     "Conv1d",
     "Conv2d",
@@ -42,6 +48,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GELU",
+    "GroupNorm",
     "LayerNorm",
     "Linear",
     "MaxPool1d",
@@ -54,4 +61,6 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Sequential",
+    "lora",
+    "merge_lora",
 ]
