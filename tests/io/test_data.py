@@ -5,6 +5,8 @@ import json
 import lzma
 import os
 import signal
+import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -173,7 +175,7 @@ def test_a_named_encoding_is_obeyed(path):
 def test_only_one_rank_reads_a_text_and_plain_text_is_not_copied(path, monkeypatch):
     on_rank_zero(lambda: path.write_bytes(TEXT.encode()))
     if mp.rank():
-        monkeypatch.delattr("mpipar.io._text.pieces")
+        monkeypatch.delattr("mpipar.io._documents.pieces")
     assert mp.io.load_text(path).filename == path.resolve()
 
 
@@ -196,6 +198,60 @@ def test_text_that_cannot_be_read_names_the_cause(path):
     assert mp.io.Tokenizer().decode(mp.io.load_text(path, encoding="cp1252")) == "one\ncafé\n"
     with pytest.raises(mp.ArgumentError, match="no text encoding"):
         mp.io.load_text(path, encoding="klingon")
+
+
+RECORDS = [{"id": 1, "text": "one\u2028caf\xe9\r\n\U0001f600", "more": "1"}, {"more": "2", "text": "two"}]
+
+
+def test_a_field_of_json_lines_gives_documents(path, monkeypatch):
+    monkeypatch.setattr("mpipar.io._decoding._PIECE_CHARACTERS", 7)
+    first, second = json.dumps(RECORDS[0], ensure_ascii=False), json.dumps(RECORDS[1])
+    for data in f"{first}\n{second}".encode(), gzip.compress(f"\r\n{first}\r\n \r\n{second}\r\n".encode("utf-16")):
+        on_rank_zero(lambda data=data: path.write_bytes(data))
+        assert mp.io.load_text(path, field="text").tobytes().decode() == f"{RECORDS[0]['text']}\n\ntwo\n\n"
+    assert mp.io.load_text(path, field=["more", "text"]).tobytes().endswith(b"\n\n2\ntwo\n\n")
+
+
+def test_json_lines_without_a_field_give_one_warning(path):
+    on_rank_zero(lambda: path.write_text(f"{json.dumps(RECORDS[1])}\n" * 3))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
+        assert mp.io.load_text(path).tobytes() == path.read_bytes()
+        on_rank_zero(lambda: path.write_text("{A text} in braces"))
+        mp.io.load_text(path)
+    assert ["--field, one of 'more', 'text'" in str(x.message) for x in caught] == [True] * (mp.rank() == 0)
+
+
+def test_a_bad_line_is_named_on_every_rank(path):
+    for line, message in [
+        ('{"text": "cut', "is not JSON"),
+        ('{"text": "a"} {"text": "b"}', "is not JSON .Extra data: column 15"),
+        ('[{"text": "a"}]', "is an array"),
+        ('{"body": "a"}', "has no field 'text' .it has 'body'"),
+        ('{"text": null}', "'text' is null"),
+        ('{"text": 5}', "'text' is a number"),
+        ('{"text": "\\ud83d"}', "half of a character"),
+    ]:
+        on_rank_zero(lambda line=line: path.write_text(f'{{"text": "fine"}}\n\n{line}\n'))
+        with pytest.raises(mp.FormatError, match=f"{path.name}, line 3.*{message}"):
+            mp.io.load_text(path, field="text")
+
+
+def test_a_folder_is_its_files_in_order(path):
+    def write():
+        (path / "b").mkdir(parents=True)
+        (path / "b" / "loop").symlink_to(path)
+        for name, text in {"c.txt": "three", "b/x": "two", "a.md": "one", "empty": "", ".hidden": "\0"}.items():
+            (path / name).write_text(text)
+
+    on_rank_zero(write)
+    assert mp.io.load_text(path).tobytes() == b"one\n\ntwo\n\nthree\n\n"
+    with pytest.raises(mp.FormatError, match="has no .*jsonl"):
+        mp.io.load_text(path, field="text")
+    on_rank_zero(lambda: (path / "b" / "y.jsonl.gz").write_bytes(gzip.compress(b'{"text": "four"}')))
+    with pytest.warns(UserWarning, match="skipped .*a.md") if mp.rank() == 0 else nullcontext():
+        assert mp.io.load_text(path, field="text").tobytes() == b"four\n\n"
 
 
 def test_a_resumed_log_drops_the_steps_that_come_again(path):
