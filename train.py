@@ -1,4 +1,4 @@
-"""Train a GPT on any number of ranks: mpirun -n 8 python train.py
+"""Train a GPT, or fine-tune a language model, on any number of ranks: mpirun -n 8 python train.py
 
 Every rank runs this whole program. `--help` lists its flags.
 """
@@ -6,7 +6,18 @@ Every rank runs this whole program. `--help` lists its flags.
 from argparse import Namespace
 
 import mpipar as mp
-from mpipar.train import Checkpoints, Progress, held_out_scorer, main, mesh_sizes, rate_schedule, windows
+from mpipar.train import (
+    Checkpoints,
+    Progress,
+    export,
+    held_out_scorer,
+    load_pretrained,
+    load_tokenizer,
+    main,
+    mesh_sizes,
+    rate_schedule,
+    windows,
+)
 
 
 def train(args: Namespace) -> None:
@@ -16,27 +27,32 @@ def train(args: Namespace) -> None:
     checkpoints = Checkpoints(args)
 
     # A batch is one global tensor, whose rows are split over dp.
-    tokenizer = mp.io.Tokenizer.from_pretrained(args.pretrained) if args.pretrained else mp.io.Tokenizer()
+    tokenizer = load_tokenizer(args)
     training, held_out = windows(args, tokenizer)
     by_rows = {"dp": mp.Shard(0)}
     loader = mp.io.DataLoader(training, args.batch, mesh, by_rows, shuffle=True, seed=args.seed, drop_last=True)
 
-    # Given a mesh, GPT calls mp.parallelize to split its matrices over tp and its blocks over pp.
+    # Given a mesh, a model calls mp.parallelize to split its matrices over tp and its blocks over pp.
     mp.random.seed(args.seed)
     if args.pretrained:
-        model = mp.models.GPT.from_pretrained(args.pretrained, mesh, dropout=args.dropout).train()
+        model = load_pretrained(args, tokenizer, mesh)
     else:
-        model = mp.models.GPT(256, args.sequence, args.width, args.layers, args.heads, args.dropout, mesh)
+        sizes = args.sequence, args.width, args.layers, args.heads
+        model = mp.models.GPT(tokenizer.vocab_size, *sizes, args.dropout, mesh)
+    if args.lora:
+        mp.nn.lora(model, "blocks.*.*", args.lora, alpha=2 * args.lora)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     # ZeRO splits the optimizer's state over dp and, at stage 3, the parameters too.
     if args.zero == 3:
         mp.shard_parameters(model, "dp")
-    optimizer = mp.optim.AdamW(model.parameters(), args.lr, shard_over="dp" if args.zero else None)
+    optimizer = mp.optim.AdamW(trained, args.lr, shard_over="dp" if args.zero else None)
     rate = rate_schedule(args)
 
     # The step is written for one process. mpipar adds the communication and compiles it.
     def loss_of(rows: mp.Tensor) -> mp.Tensor:
-        return mp.cross_entropy(model(rows[:, :-1]), rows[:, 1:])
+        with mp.autocast(mp.bfloat16, enabled=args.bf16):
+            return mp.cross_entropy(model(rows[:, :-1]), rows[:, 1:])
 
     in_pieces = mp.microbatch(loss_of, args.micro_batches, combine="mean", schedule=args.schedule, split="strided")
 
@@ -44,7 +60,7 @@ def train(args: Namespace) -> None:
     def step(rows: mp.Tensor) -> mp.Tensor:
         loss = in_pieces(rows)
         loss.backward()
-        mp.optim.clip_grad_norm(model.parameters(), 1.0)
+        mp.optim.clip_grad_norm(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -66,6 +82,8 @@ def train(args: Namespace) -> None:
             checkpoints.save_if_due(number, state)
             if checkpoints.stopping:
                 break
+    if args.export and not checkpoints.stopping:
+        export(args, model, tokenizer)
     progress.print_summary(tokenizer)
 
 

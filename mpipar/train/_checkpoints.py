@@ -10,7 +10,7 @@ from mpipar.train._flags import require
 class Checkpoints:
     """The file of `--checkpoint`. From now on, SIGUSR1 and SIGTERM ask for a save and a stop after the next step.
 
-    `state` is a dict for `mp.save`, whose `"model"` is a GPT. Without the flag, nothing is saved or caught.
+    `state` is a dict for `mp.save`, whose `"model"` is a GPT or a Llama. Without the flag, nothing is saved or caught.
     """
 
     def __init__(self, args: Namespace) -> None:
@@ -37,6 +37,7 @@ class Checkpoints:
         if self.stopping or number == args.steps or number % args.save_every == 0:
             mp.save(args.checkpoint, state | {"step": number, "sizes": self._sizes(state["model"])})
 
-    def _sizes(self, model: mp.models.GPT) -> str:
+    def _sizes(self, model: mp.models.GPT | mp.models.Llama) -> str:
         layers, sequence = len(model.blocks), self._args.sequence
-        return f"--layers {layers} --width {model.width} --heads {model.heads} --sequence {sequence}"
+        lora = f" --lora {self._args.lora}" if self._args.lora else ""
+        return f"--layers {layers} --width {model.width} --heads {model.heads} --sequence {sequence}{lora}"

@@ -14,10 +14,16 @@ from mpipar.train._flags import require
 _HELD_OUT_BATCHES = 8
 
 
+def load_tokenizer(args: Namespace) -> mp.io.Tokenizer:
+    """That of `--tokenizer`, or else that of `--pretrained`, or else bytes."""
+    name = args.tokenizer or args.pretrained
+    return mp.io.Tokenizer.from_pretrained(name) if name else mp.io.Tokenizer()
+
+
 def windows(args: Namespace, tokenizer: mp.io.Tokenizer) -> list[np.ndarray]:
     """Views of every sequence with the token after it: in the text's first nine tenths, and in the last."""
     if args.data:
-        tokens = mp.io.load_text(args.data, tokenizer, args.encoding)
+        tokens = mp.io.load_text(args.data, tokenizer, args.encoding, args.field)
     else:
         tokens = tokenizer.encode("".join(pydoc_data.topics.topics.values()))
     size, least = len(tokens), max(10 * (args.sequence + 1), 2 * (args.sequence + args.batch))

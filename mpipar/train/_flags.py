@@ -23,6 +23,7 @@ _COUNTS = {
     "pp": (1, "pipeline stages"),
     "micro-batches": (2, "pieces that a batch is cut into"),
     "save-every": (100, "steps between saves to --checkpoint"),
+    "lora": (None, "train only low-rank adapters of this rank, on the linear layers of --pretrained"),
     "stop-after": (None, "save and stop at this step"),
 }
 """The flags that take a positive whole number, with their defaults and help."""
@@ -42,17 +43,21 @@ def arguments() -> argparse.Namespace:
     if args.batch is None:
         args.batch = 4 if args.pretrained else 32
     if args.lr is None:
-        args.lr = 1e-4 if args.pretrained else 3e-3
+        args.lr = 5e-4 if args.lora else 1e-4 if args.pretrained else 3e-3
     _check(args)
     return args
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(description="Train a GPT on any number of ranks: mpirun -n 8 python train.py")
+    parser = _Parser(description="Train a language model on any number of ranks: mpirun -n 8 python train.py")
     add = parser.add_argument
-    add("--data", type=Path, metavar="FILE", help="text to train on (default: Python's reference manual)")
+    add("--data", type=Path, metavar="PATH", help="a text, JSON Lines, or a folder (default: Python's manual)")
+    add("--field", action="append", metavar="NAME", help="--data is JSON Lines, with the text here; may be repeated")
     add("--encoding", help="of --data, such as cp1252 (default: UTF-8, or as its byte-order mark says)")
-    add("--pretrained", metavar="NAME", help="fine-tune this GPT-2: a Hugging Face name or a folder")
+    add("--pretrained", metavar="NAME", help="fine-tune this GPT-2, Llama, Mistral or Qwen2: a Hub name or a folder")
+    add("--tokenizer", metavar="NAME", help="a Hub name or a folder (default: that of --pretrained, or else bytes)")
+    add("--export", type=Path, metavar="FOLDER", help="write the finished model and its tokenizer, for transformers")
+    add("--bf16", action="store_true", help="multiply in bfloat16; weights and their gradients stay float32")
     for name, (default, text) in _COUNTS.items():
         add(
             f"--{name}",
@@ -63,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     add("--schedule", default="interleave", help="interleave (default), sequential, gpipe, 1f1b or zero_bubble")
     add("--zero", type=int, nargs="?", const=1, choices=[1, 3], help="split the optimizer over dp; 3: parameters too")
-    add("--lr", type=float, help="peak learning rate (default: 3e-3, or 1e-4 with --pretrained)")
+    add("--lr", type=float, help="peak learning rate (default: 3e-3; 1e-4 with --pretrained; 5e-4 with --lora)")
     add("--dropout", type=float, default=0.0, metavar="P", help="probability of dropout (default: 0)")
     add("--seed", type=int, default=0, metavar="N", help="of weights, dropout and the order of data (default: 0)")
     add("--log", type=Path, metavar="FILE", help="write a JSON line for each step")
@@ -76,14 +81,32 @@ def _parser() -> argparse.ArgumentParser:
 
 def _check(args: argparse.Namespace) -> None:
     require(args.micro_batches <= args.batch, f"{args.batch} rows cannot make {args.micro_batches} micro-batches")
-    files = [os.path.realpath(path) for path in (args.data, args.log, args.checkpoint, args.profile, args.plan) if path]
+    require(args.pretrained or not args.lora, "--lora adapts a model that is already trained; add --pretrained NAME")
+    require(args.data or not args.field, "--field names a field of JSON Lines; add --data PATH")
+    written = [path for path in (args.log, args.checkpoint, args.profile, args.plan, args.export) if path]
+    files = [os.path.realpath(path) for path in (args.data, *written) if path]
     require(len(set(files)) == len(files), "two flags name the same file, and one would overwrite the other")
+    for path in written if args.data else ():
+        is_inside = path != "-" and Path(os.path.realpath(path)).is_relative_to(files[0])
+        require(not is_inside, f"{path} is inside --data, and the next run would train on it; write it elsewhere")
+    if args.export:
+        _check_export(args.export, args)
     if path := args.checkpoint:
         require(args.resume or not path.exists(), f"{path} exists; go on with --resume, or delete it to start again")
         require(os.access(path.parent, os.W_OK), f"cannot write {path}: its folder is missing or read-only")
     else:
         wanted = args.resume or args.stop_after or args.save_every != _COUNTS["save-every"][0]
         require(not wanted, "--resume, --stop-after and --save-every need --checkpoint FILE")
+
+
+def _check_export(folder: Path, args: argparse.Namespace) -> None:
+    """Now, and not when the training is over."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write {folder}: {nearest} is no writable folder")
+    is_source = args.pretrained and os.path.realpath(args.pretrained) == os.path.realpath(folder)
+    require(not is_source, f"--export would overwrite the model in {folder}; name another folder")
+    is_free = args.resume or not (folder / "config.json").exists()
+    require(is_free, f"{folder} has a model in it; name another folder for --export, or delete it")
 
 
 def mesh_sizes(args: argparse.Namespace) -> dict[str, int]:

@@ -16,7 +16,12 @@ class Progress:
     """The progress bar, `--log` and `--profile` of a run that has `done` steps behind it. A context manager."""
 
     def __init__(
-        self, args: Namespace, model: mp.models.GPT, mesh: mp.ProcessMesh, done: int, held_out_loss: Callable[[], float]
+        self,
+        args: Namespace,
+        model: mp.models.GPT | mp.models.Llama,
+        mesh: mp.ProcessMesh,
+        done: int,
+        held_out_loss: Callable[[], float],
     ) -> None:
         self._args, self._model, self._held_out_loss = args, model, held_out_loss
         self._numbers = range(done + 1, args.steps + 1)
@@ -64,6 +69,6 @@ class Progress:
         if self._latest < args.steps:
             return mp.print(f"Stopped at step {self._latest} of {args.steps}; go on with --resume")
         mp.print(f"Held-out loss: {self._scores.get('held_out_loss') or self._held_out_loss():.3f}")
-        length = 40 if args.pretrained else 200
+        length = 40 if args.pretrained or args.tokenizer else 200
         sample = self._model.generate(tokenizer.encode("The"), length, temperature=0.7, top_k=40)
         mp.print(f"Sample: {tokenizer.decode(sample)}")
