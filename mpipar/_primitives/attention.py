@@ -248,7 +248,7 @@ def _attend_spans(
     block: Block, q: np.ndarray, k: np.ndarray, v: np.ndarray, spans: np.ndarray, scale: float, whole_keys: bool
 ) -> tuple[np.ndarray, ...]:
     result, statistics = (np.empty((*q.shape[:-1], width), q.dtype) for width in (v.shape[-1], 2))
-    options = {"scale": scale, "causal": False, "masked": False, "dropout": 0}
+    options: dict[str, Any] = {"scale": scale, "causal": False, "masked": False, "dropout": 0}
     for row, (first, stop) in enumerate(spans[:, 0, 0].tolist()):
         result[row], statistics[row] = _attend(block, q[row], k[row, :, first:stop], v[row, :, first:stop], **options)
     return result, statistics

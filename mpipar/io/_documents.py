@@ -8,7 +8,7 @@ from pathlib import Path
 from mpipar.io._decoding import pieces
 from mpipar.io._errors import FormatError, listed
 
-_JSON_LINES = {".jsonl", ".ndjson"}
+_JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -36,7 +36,7 @@ class Documents:
         if not self._path.is_dir():
             return [self._path]
         files = list(_files_under(self._path, set()))
-        wanted = [x for x in files if not self._fields or _suffixes(x) & {*_JSON_LINES, ".json"}]
+        wanted = [x for x in files if not self._fields or _suffixes(x) & _JSON_LINES]
         if not wanted:
             kind = "*.jsonl, *.ndjson or *.json" if self._fields else "files"
             raise FormatError(f"the folder {self._path} has no {kind}; name a file, or a folder with data in it")

@@ -40,7 +40,7 @@ def load_text(
         field: The files are JSON Lines, and this field of each line is a document. Several are joined by line feeds.
             A document is followed by the tokenizer's `eos` or, if it has none, by an empty line.
     """
-    fields = [] if field is None else list(field) if isinstance(field, list | tuple) else [field]
+    fields: list[Any] = [] if field is None else list(field) if isinstance(field, list | tuple) else [field]
     if not all(isinstance(name, str) for name in fields):
         raise ArgumentError(f"field is the name of a field of JSON Lines, or a list of such, not {field!r}")
     path, tokenizer = common_path(path), tokenizer or Tokenizer()

@@ -40,7 +40,7 @@ _STAGGER = 6 * ALIGNMENT
 def _lower_attention(call: Call, rank: int, threads: int) -> Launch | None:
     op, block = call.step.op, call.step.op.block(rank)
     is_gradient, has_spans = op.primitive is attend_gradients, op.primitive is attend_spans
-    params = {"masked": False, "causal": False, "dropout": 0.0} | op.params
+    params = {"masked": False, "causal": False, "dropout": 0} | op.params
     resumes, suspends = params.get("resumes", False), params.get("suspends", False)
     absent = {"mask": not (params["masked"] or has_spans), "draw": not params["dropout"]}
     absent["old_out"] = absent["old_statistics"] = not resumes
