@@ -1,4 +1,4 @@
-"""Calls PyTorch code on mpipar's tensors: traces it if the signature is new, runs the translation, repeats its writes."""
+"""Calls PyTorch code on Tensors: traces it if the signature is new, runs the translation, and repeats its writes."""
 
 import functools
 import warnings

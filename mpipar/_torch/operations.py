@@ -142,11 +142,9 @@ def _filled(argument: Any, operands: Sequence[Any], dtype: Callable[[torch.dtype
     return operands[argument.position] if type(argument) is At else argument
 
 
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "pow", "and_", "or_"
 ON_NUMBERS: dict[Any, Callable[..., Any]] = {
-    **{
-        x: x
-        for x in map(vars(operator).get, "add sub mul truediv floordiv mod neg pow eq ne lt le gt ge and_ or_".split())
-    },
+    **{vars(operator)[name]: vars(operator)[name] for name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge")},
     torch.sym_float: lambda x: as_tensor(x).astype("float64"),
     torch.sym_not: operator.invert,
 }

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from mpipar._base.errors import TraceError
 from mpipar._torch.sources import noting_line
@@ -26,6 +28,12 @@ class Watch(TorchFunctionMode):
         self._never: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor) and x.requires_grad:
+                raise TraceError(
+                    f"the imported module uses a PyTorch tensor of shape {tuple(x.shape)} that requires a gradient "
+                    "and is none of its parameters; register it in the module, or pass it as an argument"
+                )
         if function in _GRADIENTS:
             raise TraceError("an imported module cannot take gradients itself; call mp.grad around it")
         if function is torch.Tensor.register_hook:
@@ -44,10 +52,12 @@ class Watch(TorchFunctionMode):
         # Layer drop is written `if torch.rand([]) < p`, which needs no data when p is 0.
         if function is torch.rand:
             self._uniform[id(result)] = result
-        elif function in _BELOW and id(args[0]) in self._uniform and not args[0]._version:
-            if isinstance(args[-1], int | float) and args[-1] <= 0:
-                self._never[id(result)] = result
+        elif function in _BELOW and len(args) == 2 and self._is_never_below(*args):
+            self._never[id(result)] = result
         return result
+
+    def _is_never_below(self, x: torch.Tensor, bound: Any) -> bool:
+        return id(x) in self._uniform and not x._version and isinstance(bound, int | float) and bound <= 0
 
 
 @contextmanager

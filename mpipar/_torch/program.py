@@ -1,4 +1,4 @@
-"""A translated graph: a list of calls of mpipar's operators, none of which changes a tensor but the program's inputs."""
+"""A translated graph: calls of mpipar's operators, which change no tensor but the program's inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

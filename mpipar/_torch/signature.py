@@ -146,6 +146,8 @@ class Signature:
             return np.ndarray, array_digest(item) if item.dtype != object else _Same(item)
         if isinstance(item, torch.Tensor):
             return _Same(item), item._version
+        if isinstance(item, torch.nn.Module):  # one that was not imported, whose tensors are constants of the trace
+            return _Same(item), item.training, *map(self._frozen, (*item.parameters(), *item.buffers()))
         if isinstance(item, set | frozenset):
             return frozenset(item)
         if isinstance(item, objects.CONTAINERS) and len(item) > _LARGE:

@@ -22,6 +22,7 @@ from mpipar._torch.mirror import Mirror
 from mpipar._torch.pitfalls import Watch, refusing_draws
 from mpipar._torch.program import Program
 from mpipar._torch.signature import At, Signature, Template, template_of
+from mpipar._torch.simplify import simplify_attention
 from mpipar._torch.sources import blamed_line
 from mpipar._torch.translate import translate
 from mpipar._torch.twins import DELETED, Dressed, differs, without_caches
@@ -102,6 +103,7 @@ class _Tracer:
             except Exception as error:
                 raise _explained(error) from error
         sys.stderr.write(printed.getvalue())
+        simplify_attention(exported.graph_module)
         return Traced(translate(exported, positions, len(found) + 1, self._marker.callouts), *self._templates)
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> list[Any]:

@@ -59,11 +59,6 @@ class _Translator:
 
     def constant(self, x: torch.Tensor) -> Traced:
         """A real tensor that the code reached."""
-        if x.requires_grad:
-            raise TraceError(
-                f"the imported module uses a PyTorch tensor of shape {tuple(x.shape)} that requires a gradient and is "
-                "none of its parameters; register it in the module, or pass it as an argument"
-            )
         self._constants.append(Traced(self._builder.add(functools.partial(as_tensor, as_array(x).copy()))))
         return self._constants[-1]
 

@@ -75,10 +75,10 @@ def check_module(module, *args, run=lambda f: f, prepare=cut_everywhere, steps=1
             for name, (got, wanted) in leaves.items()
             if wanted.is_floating_point()
         }
-        # A gradient that should vanish is only rounding errors, so all are measured against the largest.
-        largest = max((np.abs(wanted).max(initial=0) for _, wanted in gradients.values()), default=0)
+        # A gradient that should vanish is only rounding errors. `close` measures against no less than 0.01.
+        largest = max((np.abs(wanted).max(initial=0) for _, wanted in gradients.values()), default=0) or 1
         pairs = {name: (got, values(wanted)) for name, (got, wanted) in (pairs | leaves).items()}
-        pairs |= {f"gradient of {name}": [g + largest for g in both] for name, both in gradients.items()}
+        pairs |= {f"gradient of {name}": [g / largest for g in both] for name, both in gradients.items()}
         for name, (got, wanted) in pairs.items():
             try:
                 close(got, wanted, tolerance)

@@ -23,146 +23,202 @@ EDGES = torch.tensor([-1.0, 0.0, 1.0, 6.0, 3.0, -3.0, 800.0, -800.0], dtype=torc
 # A case gives several results, so that one trace serves them.
 CASES = {
     "arithmetic": (
-        lambda x, y: [x + y, torch.sub(x, y, alpha=2), 3 - x, x * y, x / y, 2 / x, x**2, 2**x, x.abs() ** y, -x, x % y],
+        lambda x, y: [
+            x + y, torch.sub(x, y, alpha=2), 3 - x, x * y, x / y, 2 / x, x**2, 2**x, x.abs() ** y, -x, x % y,
+        ],
         X, Y,
     ),
     "more arithmetic": (
-        lambda x, y: [x.fmod(y), x.addcmul(x, y, value=3), x.addcdiv(x, y), x.lerp(y, 0.3), x.maximum(y), x.min(y),
-                      x.clamp(-1, 1), x.clamp(min=y), x.clamp_max(0.5), x.frac(), x.reciprocal(), x.square(),
-                      torch.xlogy(x, y.abs()), torch.logaddexp(x, y), x.detach().div(y.detach(), rounding_mode="trunc")],
+        lambda x, y: [
+            x.fmod(y), x.addcmul(x, y, value=3), x.addcdiv(x, y), x.lerp(y, 0.3), x.maximum(y), x.min(y),
+            x.clamp(-1, 1), x.clamp(min=y), x.clamp_max(0.5), x.frac(), x.reciprocal(), x.square(),
+            torch.xlogy(x, y.abs()), torch.logaddexp(x, y), x.detach().div(y.detach(), rounding_mode="trunc"),
+        ],
         X, Y,
     ),
     "integers": (
-        lambda n: [n // 4, n / 4, n % -3, n.fmod(3), n.div(-4, rounding_mode="trunc"), n * 0.5, n**2, n & 6, n | 1,
-                   n ^ 5, ~n, n.abs(), n.sign(), n.float(), n.to(torch.uint8), n.bool(), n.sum(0), n.cumsum(1)],
+        lambda n: [
+            n // 4, n / 4, n % -3, n.fmod(3), n.div(-4, rounding_mode="trunc"), n * 0.5, n**2, n & 6, n | 1, n ^ 5, ~n,
+            n.abs(), n.sign(), n.float(), n.to(torch.uint8), n.bool(), n.sum(0), n.cumsum(1),
+        ],
         INTEGERS,
     ),
     "promotion": (
-        lambda x, n: [x.float() * x.sum(), x.float() + n, (x > 0) * n, (x > 0) + (n > 0), n.int() + n.sum(), x.long()],
+        lambda x, n: [
+            x.float() * x.sum(), x.float() + n, (x > 0) * n, (x > 0) + (n > 0), n.int() + n.sum(), x.long(),
+        ],
         X, INTEGERS,
     ),
     "logic": (
-        lambda x, y: [x < y, x >= 0, x == y, (x > 0) & ~(y > 0), x.logical_xor(y), (x / 0).isinf(), x.log().isnan(),
-                      torch.where(x > y, x, 0.5), torch.where(x > 0, 1, 2), x.masked_fill(y > 0, 3), x.isclose(y)],
+        lambda x, y: [
+            x < y, x >= 0, x == y, (x > 0) & ~(y > 0), x.logical_xor(y), (x / 0).isinf(), x.log().isnan(),
+            torch.where(x > y, x, 0.5), torch.where(x > 0, 1, 2), x.masked_fill(y > 0, 3), x.isclose(y),
+        ],
         X.detach(), Y,
     ),
     "functions": (
-        lambda x, p: [x.exp(), x.expm1(), x.exp2(), p.log(), p.log1p(), p.log2(), p.log10(), p.sqrt(), p.rsqrt(), x.sin(),
-                      x.cos(), p.tan(), x.sinh(), x.cosh(), x.tanh(), p.atanh(), x.erf(), x.sigmoid(), p.logit(),
-                      x.floor(), x.ceil(), x.round(), x.round(decimals=1), x.trunc(), x.sign(), x.nan_to_num()],
+        lambda x, p: [
+            x.exp(), x.expm1(), x.exp2(), p.log(), p.log1p(), p.log2(), p.log10(), p.sqrt(), p.rsqrt(), x.sin(),
+            x.cos(), p.tan(), x.sinh(), x.cosh(), x.tanh(), p.atanh(), x.erf(), x.sigmoid(), p.logit(), x.floor(),
+            x.ceil(), x.round(), x.round(decimals=1), x.trunc(), x.sign(), x.nan_to_num(),
+        ],
         X, CHANCES,
     ),
     "activations at their edges": (
-        lambda x: [F.relu(x), F.relu6(x), F.leaky_relu(x, 0.2), F.elu(x, 0.7), F.selu(x), F.celu(x, 2), F.silu(x),
-                   F.gelu(x), F.gelu(x, approximate="tanh"), F.mish(x), F.hardtanh(x), F.hardsigmoid(x), F.hardswish(x),
-                   F.softplus(x, 2), F.logsigmoid(x), F.threshold(x, 1, 7), F.softsign(x), F.tanhshrink(x), F.glu(x),
-                   F.softshrink(x), F.hardshrink(x), x.clamp(0, 6), x.abs()],
+        lambda x: [
+            F.relu(x), F.relu6(x), F.leaky_relu(x, 0.2), F.elu(x, 0.7), F.selu(x), F.celu(x, 2), F.silu(x), F.gelu(x),
+            F.gelu(x, approximate="tanh"), F.mish(x), F.hardtanh(x), F.hardsigmoid(x), F.hardswish(x), F.softplus(x, 2),
+            F.logsigmoid(x), F.threshold(x, 1, 7), F.softsign(x), F.tanhshrink(x), F.glu(x), F.softshrink(x),
+            F.hardshrink(x), x.clamp(0, 6), x.abs(),
+        ],
         EDGES,
     ),
     "reductions": (
-        lambda x: [x.sum(), x.mean((0, -1), keepdim=True), x.prod(1), x.amax(1), x.min(), *x.max(1), *x.min(0, True),
-                   x.argmax(), x.argmin(1), x.var(), x.var(1, False), x.std(0, correction=2), *torch.var_mean(x, 1),
-                   x.logsumexp(0), (x > 1).any(1), (x > -9).all(), x.sum().sum(0), x.sum(1, dtype=torch.float32)],
+        lambda x: [
+            x.sum(), x.mean((0, -1), keepdim=True), x.prod(1), x.amax(1), x.min(), *x.max(1), *x.min(0, True),
+            x.argmax(), x.argmin(1), x.var(), x.var(1, False), x.std(0, correction=2), *torch.var_mean(x, 1),
+            x.logsumexp(0), (x > 1).any(1), (x > -9).all(), x.sum().sum(0), x.sum(1, dtype=torch.float32),
+        ],
         X,
     ),
-    "ties": (lambda x: [x.round().detach().add(x - x.detach()).max(1)[0], (x * 0).amax(1), (x * 0).max()], X),
+    "ties": (
+        lambda x: [
+            x.round().detach().add(x - x.detach()).max(1)[0], (x * 0).amax(1), (x * 0).max(),
+        ],
+        X,
+    ),
     "norms": (
-        lambda x: [x.norm(), x.norm(1, 1), x.norm(3, (1, 2), True), x.norm(torch.inf, -1), torch.linalg.norm(x, dim=1),
-                   F.normalize(x), F.cosine_similarity(x, x.flip(0)), F.pairwise_distance(x[0], x[1])],
+        lambda x: [
+            x.norm(), x.norm(1, 1), x.norm(3, (1, 2), True), x.norm(torch.inf, -1), torch.linalg.norm(x, dim=1),
+            F.normalize(x), F.cosine_similarity(x, x.flip(0)), F.pairwise_distance(x[0], x[1]),
+        ],
         IMAGES,
     ),
     "scans and sorting": (
-        lambda x, y: [x.softmax(0), x.log_softmax(-1), x.cumsum(1), x.cumprod(1), x.diff(dim=0), *x.sort(1, True),
-                      *x.sort(dim=0, stable=True), x.argsort(), *x.topk(2), *x.topk(3, 0, False),
-                      torch.searchsorted(x.sort()[0], y), torch.bucketize(x, y[0].sort()[0], right=True),
-                      x.detach().histc(4, -1, 1)],
+        lambda x, y: [
+            x.softmax(0), x.log_softmax(-1), x.cumsum(1), x.cumprod(1), x.diff(dim=0), *x.sort(1, True),
+            *x.sort(dim=0, stable=True), x.argsort(), *x.topk(2), *x.topk(3, 0, False),
+            torch.searchsorted(x.sort()[0], y), torch.bucketize(x, y[0].sort()[0], right=True),
+            x.detach().histc(4, -1, 1),
+        ],
         X, Y,
     ),
     "shapes": (
-        lambda x: [x.view(3, -1), x.flatten(1, 2), x.unflatten(1, (2, 2)), x[:, None].squeeze(1), x.permute(3, 0, 2, 1),
-                   x.transpose(0, 2), x[0, 0].T, x.mT, x.movedim(0, 2), x[:, :1].expand(2, -1, 3, -1, -1), x[1:, ::2, -3:],
-                   x[-1, :, 2], x.narrow(2, 1, 4), *x.split(3, 2), *x.chunk(2, 1), *x.unbind(0), *x.tensor_split(2, 2)],
+        lambda x: [
+            x.view(3, -1), x.flatten(1, 2), x.unflatten(1, (2, 2)), x[:, None].squeeze(1), x.permute(3, 0, 2, 1),
+            x.transpose(0, 2), x[0, 0].T, x.mT, x.movedim(0, 2), x[:, :1].expand(2, -1, 3, -1, -1), x[1:, ::2, -3:],
+            x[-1, :, 2], x.narrow(2, 1, 4), *x.split(3, 2), *x.chunk(2, 1), *x.unbind(0), *x.tensor_split(2, 2),
+        ],
         IMAGES,
     ),
     "assembly": (
-        lambda x, y: [torch.cat([x, y, x.new_empty(0)], 1), torch.stack([x, y], -1), torch.vstack([x, y]), x.flip(0, 1),
-                      x.roll(2), x.roll((1, -2), (0, 1)), x.repeat(2, 1, 2), x.tile(2), x.repeat_interleave(2, 0), x.tril(1),
-                      x.triu(), x.diagonal(1), x[0].diag(), x.unfold(1, 3, 2), x[:, :5].trace(), *torch.meshgrid(x[0], y[:, 0], indexing="ij")],
+        lambda x, y: [
+            torch.cat([x, y, x.new_empty(0)], 1), torch.stack([x, y], -1), torch.vstack([x, y]), x.flip(0, 1),
+            x.roll(2), x.roll((1, -2), (0, 1)), x.repeat(2, 1, 2), x.tile(2), x.repeat_interleave(2, 0), x.tril(1),
+            x.triu(), x.diagonal(1), x[0].diag(), x.unfold(1, 3, 2), x[:, :5].trace(),
+            *torch.meshgrid(x[0], y[:, 0], indexing="ij"),
+        ],
         X, Y,
     ),
     "padding": (
-        lambda x: [F.pad(x, (1, 2)), F.pad(x, (2, -1, -2, 1), value=3), *(F.pad(x, (2, 1, 0, 3), mode) for mode in
-                   ("reflect", "replicate", "circular")), F.pixel_shuffle(x, 2), F.unfold(x, 3, padding=1, stride=2)],
+        lambda x: [
+            F.pad(x, (1, 2)), F.pad(x, (2, -1, -2, 1), value=3),
+            *(F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")), F.pixel_shuffle(x, 2),
+            F.unfold(x, 3, padding=1, stride=2),
+        ],
         IMAGES,
     ),
     "lookups": (
-        lambda x, at: [x[at[:, 0] % 5], x[:, at], x[at % 5, at], x.gather(1, at), x.index_select(1, at[0]), x.take(at),
-                       F.one_hot(at, 6), F.embedding(at, x.T, padding_idx=4), x.take_along_dim(at[:1], 1)],
+        lambda x, at: [
+            x[at[:, 0] % 5], x[:, at], x[at % 5, at], x.gather(1, at), x.index_select(1, at[0]), x.take(at),
+            F.one_hot(at, 6), F.embedding(at, x.T, padding_idx=4), x.take_along_dim(at[:1], 1),
+        ],
         X, PLACES,
     ),
     "scatters": (
-        lambda x, y, at: [x.scatter(1, at, y.detach()), x.scatter(1, at, 2.5), x.scatter(1, at[1:2], y[:1, :3]),
-                          x.scatter_add(1, at, y[:4, :3]), x.scatter_reduce(1, at, y[:4, :3], "mean", include_self=False),
-                          x.index_add(1, at[0], y[:, :3], alpha=2), x.index_copy(1, at[1], y[:, :3]), x.index_fill(1, at[0], 3),
-                          x.index_put((at[0], at[1]), y[0, :3], True), x.masked_scatter(y > 0, y)],
+        lambda x, y, at: [
+            x.scatter(1, at, y.detach()), x.scatter(1, at, 2.5), x.scatter(1, at[1:2], y[:1, :3]),
+            x.scatter_add(1, at, y[:4, :3]), x.scatter_reduce(1, at, y[:4, :3], "mean", include_self=False),
+            x.index_add(1, at[0], y[:, :3], alpha=2), x.index_copy(1, at[1], y[:, :3]), x.index_fill(1, at[0], 3),
+            x.index_put((at[0], at[1]), y[0, :3], True), x.masked_scatter(y > 0, y),
+        ],
         X, Y, PLACES,
     ),
     "new tensors": (
-        lambda x: [x.new_zeros(2, 3), x.new_full((2,), 7), torch.ones_like(x, dtype=torch.int32), torch.full_like(x, 2),
-                   torch.arange(5), torch.arange(2, 9, 3), torch.arange(0, 1, 0.3), torch.linspace(-1, 2, 7), torch.eye(3, 4),
-                   torch.tensor([[1.5, 2]]), torch.tensor(3), torch.zeros(()), x * x[0, 0].item(), x.type_as(torch.ones(1))],
+        lambda x: [
+            x.new_zeros(2, 3), x.new_full((2,), 7), torch.ones_like(x, dtype=torch.int32), torch.full_like(x, 2),
+            torch.arange(5), torch.arange(2, 9, 3), torch.arange(0, 1, 0.3), torch.linspace(-1, 2, 7), torch.eye(3, 4),
+            torch.tensor([[1.5, 2]]), torch.tensor(3), torch.zeros(()), x * x[0, 0].item(), x.type_as(torch.ones(1)),
+        ],
         X,
     ),
     "products": (
-        lambda x, y: [x @ y.T, x @ y[0], x[0].dot(y[0]), x[None].bmm(y.T[None]), F.linear(x, y, y[:, 0]), x[0].outer(y[1]),
-                      x[:, :5].addmm(x, y.T, beta=2, alpha=3), torch.einsum("ij,kj->ki", x, y), torch.einsum("...j->j", x),
-                      torch.tensordot(x, y), F.bilinear(x[:, :2], y[:, :3], x.view(5, 2, 3)), torch.kron(x[0], y[0])],
+        lambda x, y: [
+            x @ y.T, x @ y[0], x[0].dot(y[0]), x[None].bmm(y.T[None]), F.linear(x, y, y[:, 0]), x[0].outer(y[1]),
+            x[:, :5].addmm(x, y.T, beta=2, alpha=3), torch.einsum("ij,kj->ki", x, y), torch.einsum("...j->j", x),
+            torch.tensordot(x, y), F.bilinear(x[:, :2], y[:, :3], x.view(5, 2, 3)), torch.kron(x[0], y[0]),
+        ],
         X, Y,
     ),
     "attention": (
-        lambda x: [F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True),
-                   F.scaled_dot_product_attention(x, x[:, :2, :5], x[:, 2:, :5], x[:, :1, :, :5], scale=2, enable_gqa=True),
-                   F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1] > 0)],
+        lambda x: [
+            F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True),
+            F.scaled_dot_product_attention(x, x[:, :2, :5], x[:, 2:, :5], x[:, :1, :, :5], scale=2, enable_gqa=True),
+            F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1] > 0),
+        ],
         IMAGES,
     ),
     "convolutions": (
-        lambda x, w: [F.conv2d(x, w, w[:, 0, 0, 0], 2, 1, groups=2), F.conv2d(x[0, :2], w, padding="same", dilation=(1, 2)),
-                      F.conv1d(x[:, :2, 0], w[:, :, 0], padding="valid"), F.conv3d(x[:, None], w[:, None]),
-                      F.conv_transpose2d(x, w, None, 2, 1, 1, 2), F.conv_transpose1d(x[..., 0], w[..., 0], stride=3),
-                      torch.convolution(x, w, None, [1, 1], [0, 1], [1, 1], True, [0, 0], 1)],
+        lambda x, w: [
+            F.conv2d(x, w, w[:, 0, 0, 0], 2, 1, groups=2), F.conv2d(x[0, :2], w, padding="same", dilation=(1, 2)),
+            F.conv1d(x[:, :2, 0], w[:, :, 0], padding="valid"), F.conv3d(x[:, None], w[:, None]),
+            F.conv_transpose2d(x, w, None, 2, 1, 1, 2), F.conv_transpose1d(x[..., 0], w[..., 0], stride=3),
+            torch.convolution(x, w, None, [1, 1], [0, 1], [1, 1], True, [0, 0], 1),
+        ],
         IMAGES, floats(4, 2, 3, 2),
     ),
     "pooling": (
-        lambda x: [F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool1d(x[0], 2), F.avg_pool2d(x, 3, 2, 1, True, False),
-                   F.avg_pool3d(x, 2), F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (3, 2)),
-                   *F.adaptive_max_pool2d(x, (3, 4), True), F.adaptive_max_pool1d(x[0], 1), F.lp_pool2d(x, 2, 2)],
+        lambda x: [
+            F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool1d(x[0], 2), F.avg_pool2d(x, 3, 2, 1, True, False),
+            F.avg_pool3d(x, 2), F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (3, 2)),
+            *F.adaptive_max_pool2d(x, (3, 4), True), F.adaptive_max_pool1d(x[0], 1), F.lp_pool2d(x, 2, 2),
+        ],
         IMAGES,
     ),
     "resizing": (
-        lambda x: [F.interpolate(x, scale_factor=1.5), F.interpolate(x, (4, 9), mode="bilinear"),
-                   F.interpolate(x, (9, 4), mode="bicubic", align_corners=True), F.interpolate(x, (5, 5), mode="nearest-exact"),
-                   F.interpolate(x[0], scale_factor=2.2, mode="linear"), F.interpolate(x, (2, 4), mode="area"),
-                   F.interpolate(x[None], (3, 8, 2), mode="trilinear"), F.interpolate(x, (3, 4), mode="bilinear", antialias=True)],
+        lambda x: [
+            F.interpolate(x, scale_factor=1.5), F.interpolate(x, (4, 9), mode="bilinear"),
+            F.interpolate(x, (9, 4), mode="bicubic", align_corners=True),
+            F.interpolate(x, (5, 5), mode="nearest-exact"), F.interpolate(x[0], scale_factor=2.2, mode="linear"),
+            F.interpolate(x, (2, 4), mode="area"), F.interpolate(x[None], (3, 8, 2), mode="trilinear"),
+            F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+        ],
         IMAGES,
     ),
     "normalisation": (
-        lambda x: [F.layer_norm(x, (7, 6)), F.layer_norm(x, (6,), x[0, 0, 0], x[1, 0, 0]), F.rms_norm(x, (7, 6)),
-                   F.rms_norm(x, (6,), x[0, 0, 0], 0.1), F.group_norm(x, 2, x[0, :, 0, 0]), F.instance_norm(x),
-                   F.batch_norm(x, None, None, training=True), F.local_response_norm(x, 2), F.prelu(x, x[0, :, 0, 0])],
+        lambda x: [
+            F.layer_norm(x, (7, 6)), F.layer_norm(x, (6,), x[0, 0, 0], x[1, 0, 0]), F.rms_norm(x, (7, 6)),
+            F.rms_norm(x, (6,), x[0, 0, 0], 0.1), F.group_norm(x, 2, x[0, :, 0, 0]), F.instance_norm(x),
+            F.batch_norm(x, None, None, training=True), F.local_response_norm(x, 2), F.prelu(x, x[0, :, 0, 0]),
+        ],
         IMAGES,
     ),
     "classification losses": (
-        lambda x, p, at: [F.cross_entropy(x, at), F.cross_entropy(x, at, p[0].detach(), label_smoothing=0.2),
-                          F.cross_entropy(x, p, p[0].detach(), label_smoothing=0.1), F.cross_entropy(x[0], at[0]),
-                          F.cross_entropy(x.T[None], at[None], reduction="none"), F.nll_loss(x, at, reduction="sum"),
-                          F.binary_cross_entropy(p, x.sigmoid()), F.kl_div(x, p, reduction="batchmean"),
-                          F.binary_cross_entropy_with_logits(x, p, pos_weight=p[0].detach())],
+        lambda x, p, at: [
+            F.cross_entropy(x, at), F.cross_entropy(x, at, p[0].detach(), label_smoothing=0.2),
+            F.cross_entropy(x, p, p[0].detach(), label_smoothing=0.1), F.cross_entropy(x[0], at[0]),
+            F.cross_entropy(x.T[None], at[None], reduction="none"), F.nll_loss(x, at, reduction="sum"),
+            F.binary_cross_entropy(p, x.sigmoid()), F.kl_div(x, p, reduction="batchmean"),
+            F.binary_cross_entropy_with_logits(x, p, pos_weight=p[0].detach()),
+        ],
         X, CHANCES, LABELS,
     ),
     "other losses": (
-        lambda x, y: [F.mse_loss(x, y), F.l1_loss(x, y, reduction="none"), F.huber_loss(x, y, delta=0.7),
-                      F.smooth_l1_loss(x, y, beta=2), F.triplet_margin_loss(x, y, x * y),
-                      F.margin_ranking_loss(x, y, y.sign()), F.cosine_embedding_loss(x, y, y[:, 0].sign().detach())],
+        lambda x, y: [
+            F.mse_loss(x, y), F.l1_loss(x, y, reduction="none"), F.huber_loss(x, y, delta=0.7),
+            F.smooth_l1_loss(x, y, beta=2), F.triplet_margin_loss(x, y, x * y), F.margin_ranking_loss(x, y, y.sign()),
+            F.cosine_embedding_loss(x, y, y[:, 0].sign().detach()),
+        ],
         X, Y,
     ),
 }  # fmt: skip
