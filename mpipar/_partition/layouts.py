@@ -71,6 +71,15 @@ def gathered_along(value: Value, axes: tuple[int, ...]) -> Value:
 
 
 @macro
+def cut_only_along(value: Value, dim: int, why: str) -> Value:
+    """`value` with the cuts of all its dims nested on one of them."""
+    layout = value.type.layout
+    axes = layout.dims[dim] + tuple(axis for other, cuts in enumerate(layout.dims) if other != dim for axis in cuts)
+    dims = tuple(axes if other == dim else () for other in range(value.type.ndim))
+    return move(value, make_layout(layout.grid, dims), why)
+
+
+@macro
 def sent_to_stage(value: Value, stage: Grid) -> Value:
     """`value` on the ranks of a pipeline stage, with the cuts that these can express."""
     if contains(stage, value.type.layout.grid):

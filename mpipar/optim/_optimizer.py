@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, DTypeError, TraceError
+from mpipar._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Value, initializer_of
 from mpipar._partition.layouts import laid_out_as_gradient, state_layout
@@ -17,6 +17,9 @@ from mpipar._sharding.layout import TensorType, replicated
 from mpipar._tensor.creation import filled
 from mpipar._tensor.state import assign, assign_all, relayout_state
 from mpipar._tensor.tensor import Tensor, read, wrap
+
+Settings = Mapping[str, Any]
+State = dict[str, Tensor]
 
 
 def lazy_state(type: TensorType, number: float = 0) -> Value:
@@ -86,11 +89,36 @@ class StateDict(dict[str, Tensor]):
         return self.optimizer if same else None
 
 
-class Optimizer:
-    """Base class of the optimizers. State is float32 for parameters in half precision."""
+class _DeclaredState(dict[str, Tensor]):
+    """The state that `update_parameter` gets."""
 
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shard_over: str | None) -> None:
-        given: list[Any] = [params] if isinstance(params, Tensor) else list(params)
+    def __missing__(self, name: str) -> Tensor:
+        raise _undeclared(name)
+
+
+def _undeclared(name: str) -> ArgumentError:
+    return ArgumentError(f"the optimizer has no state {name!r}; list it in what its state_names returns")
+
+
+def _listed(params: Any) -> list[Any]:
+    return [params] if isinstance(params, Tensor) else list(params)
+
+
+class Optimizer:
+    """Base class of the optimizers. A subclass defines `update_parameter`, and `state_names` if it keeps state.
+
+    It then has groups, `shard_over`, `jit`, `mp.save` and `mp.load`.
+
+    Args:
+        params: Parameters, or groups: dicts of `params` and the settings in which they differ from `defaults`.
+        defaults: The settings, with `lr` among them.
+        shard_over: A mesh axis over which state and update are split (ZeRO).
+    """
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shard_over: str | None = None) -> None:
+        if not isinstance(defaults, dict) or "lr" not in defaults:
+            raise ArgumentError(f"an optimizer's defaults are a dict with a learning rate 'lr', not {defaults!r}")
+        given = _listed(params)
         self.param_groups: list[Group] = []
         self._shares: list[float] = []
         self._states: dict[Tensor, dict[str, Tensor]] = {}
@@ -116,9 +144,8 @@ class Optimizer:
         for group in given:
             if not isinstance(group, dict) or "params" not in group:
                 raise ArgumentError("a parameter group is a dict, such as {'params': layer.parameters(), 'lr': 0.1}")
-            members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+            members = _listed(group["params"])
             settings = self._defaults | {key: value for key, value in group.items() if key != "params"}
-            self._check(settings)
             groups.append(Group(members, settings))
             shares.append(settings["lr"] / default_rate if default_rate else 1.0)
             for parameter in members:
@@ -128,6 +155,7 @@ class Optimizer:
                     raise ArgumentError(f"{parameter._value.type} was given twice, and would be updated twice")
                 split_over(parameter._value.type, self._shard_over)
                 states[parameter] = {}
+            self._check(settings | {"params": members})
         for parameter in states:
             parameter._shard_over = self._shard_over
         self.param_groups += groups
@@ -160,7 +188,7 @@ class Optimizer:
     def step(self) -> None:
         """Update each parameter that has a gradient."""
         updated, values = [], []
-        with setting(taping=False, stage=None):
+        with setting(taping=False, stage=None, autocast=None):
             for group in self._groups():
                 for parameter in group["params"]:
                     if (gradient := parameter.grad) is None:
@@ -219,14 +247,52 @@ class Optimizer:
             relayout_state(state[name], parameter)
         return state
 
-    def _check(self, settings: dict[str, Any]) -> None:
-        """Refuse settings that make no sense."""
-        raise NotImplementedError
+    def check_group(self, group: Settings) -> None:
+        """A hook that may raise for a new group: its `params` and its settings."""
+
+    def state_names(self, group: Settings) -> Iterable[str]:
+        """A hook that names the state of each parameter of a group. By default there is none.
+
+        All state starts at zero. `"step"` is a float64 scalar. The others have the shape and cuts of the gradient, and
+        its dtype, or float32 if that is half precision.
+        """
+        return ()
+
+    def update_parameter(self, value: Tensor, gradient: Tensor, state: State, group: Settings, lr: Tensor) -> Tensor:
+        """The hook that returns a parameter's new value. Write it for one process: a sum is that of the whole tensor.
+
+        Args:
+            value: The parameter's value, in float32 if that is half precision.
+            gradient: Its gradient, of the same dtype.
+            state: Its state by name. Set an entry to store it for the next step.
+            group: The settings of its group.
+            lr: The group's rate as a float64 scalar tensor. Unlike `group["lr"]`, it can be used under `jit`.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method update_parameter(self, value, gradient, state, group, lr) that "
+            "returns the parameter's new value"
+        )
+
+    def _check(self, group: Settings) -> None:
+        self.check_group(group)
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
-        """The state of one parameter: `step` is a scalar, and the others have its shape."""
-        raise NotImplementedError
+        names = self.state_names(group)
+        if isinstance(names, str):
+            raise DTypeError(f"state_names returns a tuple of names, such as ({names!r},), not a string")
+        return tuple(names)
 
-    def _update(self, value: Tensor, gradient: Tensor, state: dict[str, Tensor], group: Group, lr: Tensor) -> Tensor:
-        """Assign the new state, and return the parameter's new value."""
-        raise NotImplementedError
+    def _update(self, value: Tensor, gradient: Tensor, state: State, group: Group, lr: Tensor) -> Tensor:
+        """Run `update_parameter`, and assign the state that it has set."""
+        entries = _DeclaredState(state)
+        new = self.update_parameter(value, gradient, entries, group, lr)
+        if not isinstance(new, Tensor):
+            raise DTypeError(f"update_parameter must return the parameter's new value, not {type(new).__name__}")
+        if new.shape != value.shape:
+            raise ShapeError(f"update_parameter returned the shape {new.shape} for a parameter of shape {value.shape}")
+        if undeclared := sorted(entries.keys() - state.keys()):
+            raise _undeclared(undeclared[0])
+        new = wrap(read(new))  # it may be one of the tensors that are assigned next
+        changed = [name for name, x in entries.items() if x is not state[name]]
+        assign_all([state[name] for name in changed], [entries[name] for name in changed], "optimizer state")
+        return new
