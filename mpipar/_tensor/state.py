@@ -11,8 +11,8 @@ from mpipar._partition.calls import move
 from mpipar._partition.layouts import laid_out_as_gradient, laid_out_as_state, laid_out_like, state_layout
 from mpipar._partition.tape import detached
 from mpipar._primitives.movement import broadcast
-from mpipar._sharding.layout import Layout
-from mpipar._tensor.operands import Operand, as_value
+from mpipar._sharding.layout import Layout, TensorType
+from mpipar._tensor.operands import Operand, as_value, converted
 from mpipar._tensor.registry import METHODS
 from mpipar._tensor.tensor import Tensor, as_leaf, peek, read, wrap
 
@@ -85,6 +85,25 @@ def _relayout(variable: Tensor, layout: Layout, moved: Callable[[Value], Value])
     else:
         with setting(taping=False):
             replace(variable, moved(read(variable)))
+    if variable._grad is not None:
+        variable.grad = variable.grad
+
+
+def change_dtype(variable: Tensor, dtype: np.dtype) -> None:
+    """Convert a tensor and its gradient in place. One that is still lazy stays so, and gets the same numbers."""
+    old = variable._value.type
+    if old.dtype == dtype:
+        return
+    if (initializer := initializer_of(variable._value)) and not now.engine.root.records:
+
+        def rounded(type: TensorType) -> Value:
+            value = converted(initializer(TensorType(old.shape, old.dtype, type.layout)), dtype)
+            return move(value, type.layout, "a new tensor")
+
+        replace(variable, LazyValue(TensorType(old.shape, dtype, old.layout), rounded))
+    else:
+        with setting(taping=False, stage=None):
+            replace(variable, converted(read(variable), dtype))
     if variable._grad is not None:
         variable.grad = variable.grad
 

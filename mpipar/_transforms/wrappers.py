@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mpipar._base.errors import DTypeError
+from mpipar._base.pytorch import refuse_pytorch
 from mpipar._transforms.interception import Stateful
 
 
@@ -16,6 +17,7 @@ class Wrapper:
     __wrapped__: Any
 
     def __init__(self, wrapped: Callable[..., Any], name: str, call: Callable[..., Any] | None = None) -> None:
+        refuse_pytorch(wrapped, name)
         if not callable(wrapped):
             raise DTypeError(f"{name} needs a function or a Module, not {type(wrapped).__name__}")
         described = {str(x): getattr(wrapped, x) for x in functools.WRAPPER_ASSIGNMENTS if hasattr(wrapped, x)}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base.errors import ArgumentError, DTypeError
+from mpipar._base.pytorch import refuse_pytorch
 from mpipar._tensor.tensor import Tensor
 from mpipar._transforms.wrappers import unwrapped
 from mpipar.io._errors import listed
@@ -24,6 +25,7 @@ class Contents:
 
     def __init__(self, state: Any, rename: Rename) -> None:
         state = unwrapped(state)
+        refuse_pytorch(state, "a checkpoint")
         if not isinstance(state, Module | Optimizer | DataLoader | Mapping):
             raise DTypeError(f"state is a Module or a dict, such as {{'x': x}}, not a {type(state).__name__}")
         self.loaders: dict[str, DataLoader] = {}
@@ -85,10 +87,13 @@ def as_json(item: Any, path: str) -> Any:
     def scalar(other: Any) -> Any:
         if isinstance(other, np.generic):
             return other.item()
+        refuse_pytorch(other, f"{path!r} of a checkpoint")
         raise TypeError(f"it holds a {type(other).__name__}")
 
     try:
         return json.loads(json.dumps(item, default=scalar))
+    except DTypeError:
+        raise
     except (TypeError, ValueError) as error:
         raise DTypeError(
             f"{path!r} is no JSON value: {error}; wrap arrays in mp.tensor, and convert the rest"

@@ -7,10 +7,12 @@ from mpipar._base import dtypes
 from mpipar._ir.context import now
 from mpipar._ir.graph import LazyValue, Value
 from mpipar._ops import draws
+from mpipar._ops.pointwise import where
+from mpipar._partition.layouts import indices
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._tensor.creation import filled
 from mpipar._tensor.operands import as_shape
-from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._tensor.tensor import Tensor, read, wrap
 
 
 def _later(shape: Any, dtype: Any, make: Callable[[TensorType], Value]) -> Tensor:
@@ -23,10 +25,17 @@ def constant(shape: Any, number: float, dtype: Any = dtypes.float32) -> Tensor:
     return _later(shape, dtype, lambda type: filled(type, number))
 
 
-def normal(shape: Any, std: float, dtype: Any = dtypes.float32) -> Tensor:
-    """Normal about 0."""
+def normal(shape: Any, std: float, dtype: Any = dtypes.float32, zero_row: int | None = None) -> Tensor:
+    """Normal about 0, but for a row of zeros if one is named."""
     key = draws.next_key()
-    return _later(shape, dtype, lambda type: draws.stretched(draws.normal(key, type), std, 0, type))
+
+    def make(type: TensorType) -> Value:
+        draw = draws.normal(key, type)
+        if zero_row is not None:
+            draw = read(where(wrap(indices(type.shape, type.layout, 0)) == zero_row, 0, wrap(draw)))
+        return draws.stretched(draw, std, 0, type)
+
+    return _later(shape, dtype, make)
 
 
 def uniform(shape: Any, bound: float, dtype: Any = dtypes.float32) -> Tensor:

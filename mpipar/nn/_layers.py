@@ -4,15 +4,21 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from mpipar._base.dtypes import float32
+from mpipar._base.errors import ArgumentError
+from mpipar._base.pytorch import refuse_pytorch
 from mpipar._ops.activations import dropout, gelu, relu
 from mpipar._ops.autocast import lowered
 from mpipar._ops.indexing import checked, take
 from mpipar._ops.norms import layer_norm, rms_norm
+from mpipar._ops.pointwise import where
 from mpipar._ops.products import matmul
-from mpipar._ops.shapes import flatten
+from mpipar._ops.shapes import expand_dims, flatten
+from mpipar._partition.layouts import settled
 from mpipar._tensor.operands import Operand
-from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.microbatch import microbatch
 from mpipar.nn import _initial
 from mpipar.nn._module import Module, Parameter
@@ -44,14 +50,37 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A table `weight` of shape [num_embeddings, embedding_dim], which starts normal with `std`."""
+    """A table `weight` of shape [num_embeddings, embedding_dim], which starts normal with `std`.
 
-    def __init__(self, num_embeddings: int, embedding_dim: int, *, std: float = 1.0, dtype: Any = float32) -> None:
-        self.weight = Parameter(_initial.normal((num_embeddings, embedding_dim), std, dtype))
+    The row `padding_idx` starts at zero, and lookups give it no gradient.
+    """
+
+    _padding_row: int | None = None
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        std: float = 1.0,
+        dtype: Any = float32,
+    ) -> None:
+        row = None
+        if padding_idx is not None:
+            if not isinstance(padding_idx, int | np.integer) or not -num_embeddings <= padding_idx < num_embeddings:
+                raise ArgumentError(f"padding_idx must be one of the {num_embeddings} rows, not {padding_idx!r}")
+            self.padding_idx = self._padding_row = row = int(padding_idx) % num_embeddings
+        self.weight = Parameter(_initial.normal((num_embeddings, embedding_dim), std, dtype, row))
 
     def forward(self, indices: Operand) -> Tensor:
         """The rows at `indices`. A negative one is an error."""
-        return take(self.weight, checked(indices, len(self.weight), wraps=False), 0)
+        indices = checked(indices, len(self.weight), wraps=False)
+        rows = take(self.weight, indices, 0)
+        if self._padding_row is None or not rows.requires_grad:
+            return rows
+        rows = wrap(settled(read(rows), "rows of a cut table"))  # once, for both of its uses
+        return where(expand_dims(indices.astype(np.int64) == self._padding_row, -1), rows.detach(), rows)
 
 
 class LayerNorm(Module):
@@ -126,6 +155,8 @@ class Sequential(Module):
     """Modules or functions, each applied to the result of the last. Their paths are `0`, `1`, ..."""
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
+        for layer in layers:
+            refuse_pytorch(layer, "Sequential")
         vars(self).update((str(index), layer) for index, layer in enumerate(layers))
 
     def __iter__(self) -> Iterator[Any]:

@@ -5,17 +5,19 @@ from typing import Any, TypeVar
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
+from mpipar._base.pytorch import refuse_pytorch
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Role
 from mpipar._sharding.grid import Grid
 from mpipar._tensor.distribute import tensor
 from mpipar._tensor.operands import Operand
-from mpipar._tensor.state import assign_all
+from mpipar._tensor.state import assign_all, change_dtype
 from mpipar._tensor.tensor import Tensor, as_leaf
 from mpipar._transforms.interception import Stateful
 from mpipar._transforms.stages import lent_to
 from mpipar._transforms.wrappers import unwrapped
 from mpipar.nn._hooks import Hook, HookHandle, forward_with_hooks, register
+from mpipar.nn._printing import tree_text
 
 SomeModule = TypeVar("SomeModule", bound="Module")
 
@@ -43,6 +45,10 @@ class Module(Stateful):
     _hooks: tuple[Any, ...] = ()
     _input_dim: int | None = None
     """Of a linear layer, the dim of its `weight` that meets the input."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_pytorch_member(name, value)
+        super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes."""
@@ -104,6 +110,14 @@ class Module(Stateful):
         """This module and all inside it."""
         return [module for _, module in self.named_modules()]
 
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        """Each module directly inside this one, once, with its path: `"head"`, or `"blocks.0"` for one in a list."""
+        return _children(self)
+
+    def children(self) -> list["Module"]:
+        """The modules directly inside this one."""
+        return [child for _, child in _children(self)]
+
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each Parameter with its dotted path. A tied one comes once, under its first."""
         return _distinct(self, Parameter)
@@ -111,6 +125,32 @@ class Module(Stateful):
     def parameters(self) -> list[Parameter]:
         """Each Parameter once."""
         return [parameter for _, parameter in self.named_parameters()]
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Each Tensor that is no Parameter, with its dotted path. A tied one comes once."""
+        return ((path, x) for path, x in _distinct(self, Tensor) if not isinstance(x, Parameter))
+
+    def buffers(self) -> list[Tensor]:
+        """Each buffer once."""
+        return [buffer for _, buffer in Module.named_buffers(self)]
+
+    def requires_grad_(self: SomeModule, requires_grad: bool = True) -> SomeModule:
+        """Make all float parameters trainable or, with False, freeze them."""
+        for parameter in self.parameters():
+            parameter.requires_grad = bool(requires_grad) and parameter.dtype in dtypes.FLOATS
+        return self
+
+    def astype(self: SomeModule, dtype: Any) -> SomeModule:
+        """Convert the float parameters, gradients and buffers in place. Do it before making an optimizer.
+
+        Layouts and ties stay. A first value that has not been drawn yet takes no memory until it is needed.
+        """
+        if (dtype := dtypes.as_dtype(dtype)) not in dtypes.FLOATS:
+            raise DTypeError(f"a module is converted to a float dtype, such as mp.bfloat16, not to {dtype}")
+        for _, x in _distinct(self, Tensor):
+            if x.dtype in dtypes.FLOATS:
+                change_dtype(x, dtype)
+        return self
 
     def state_dict(self) -> dict[str, Tensor]:
         """Parameters and buffers by dotted path: the tensors themselves, not copies. A tied one comes once."""
@@ -133,8 +173,7 @@ class Module(Stateful):
             parameter.grad = None
 
     def __repr__(self) -> str:
-        count = sum(parameter._value.type.size for parameter in self.parameters() if parameter.dtype in dtypes.FLOATS)
-        return f"{type(self).__name__}({count:,} parameters)"
+        return tree_text(members(self))
 
 
 def members(root: Module) -> Iterator[tuple[str, Any]]:
@@ -153,6 +192,8 @@ def members(root: Module) -> Iterator[tuple[str, Any]]:
             return
         if isinstance(item, Module | Tensor):
             yield path, item
+        else:
+            _refuse_pytorch_member(path, item)
         inside = vars(item) if isinstance(item, Module) else item
         pairs = (
             inside.items() if isinstance(inside, dict) else enumerate(item) if isinstance(item, list | tuple) else ()
@@ -165,10 +206,27 @@ def members(root: Module) -> Iterator[tuple[str, Any]]:
     return visit("", unwrapped(root), (), {id(item) for _, item in found}) if wrapped else iter(found)
 
 
+def _refuse_pytorch_member(path: str, item: Any) -> None:
+    """Its parameters would never be trained or saved. A private attribute may hold one all the same."""
+    if "._" not in f".{path}":
+        refuse_pytorch(item, f"the attribute {path!r} of an mp.nn.Module", ("Module", "Parameter"))
+
+
+def _children(root: Module) -> Iterator[tuple[str, Module]]:
+    first: dict[int, tuple[str, Module]] = {}
+    latest = None
+    for path, item in members(root):
+        if path and isinstance(item, Module) and not (latest and path.startswith(latest)):
+            latest = f"{path}."
+            first.setdefault(id(item), (path, item))
+    return iter(first.values())
+
+
 def as_module(item: Any, caller: str) -> Module:
     """The Module that `item` is or wraps."""
     module = unwrapped(item)
     if not isinstance(module, Module):
+        refuse_pytorch(item, caller)
         kind = f"{type(item).__module__}.{type(item).__qualname__}"
         raise DTypeError(f"{caller} takes an mp.nn.Module, not a {kind}; keep the tensors in a subclass of that")
     return module

@@ -8,6 +8,7 @@ from mpipar._ir.context import setting
 from mpipar._ops.pointwise import minimum, sqrt, square
 from mpipar._partition.layouts import total_on_all_ranks
 from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar.optim._optimizer import as_list
 
 
 def clip_grad_norm(params: Iterable[Tensor] | Tensor, limit: float) -> Tensor:
@@ -17,7 +18,7 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, limit: float) -> Tensor:
     """
     if not limit >= 0:
         raise ArgumentError(f"the limit of a gradient norm must be at least 0, not {limit!r}")
-    given = [params] if isinstance(params, Tensor) else list({id(p): p for p in params}.values())
+    given = {id(p): p for p in as_list(params, "clip_grad_norm")}.values()
     gradients = [(p, gradient) for p in given if (gradient := p.grad) is not None]
     with setting(taping=False, stage=None):
         squares = [read(square(gradient.astype(dtypes.computing(gradient.dtype))).sum()) for _, gradient in gradients]

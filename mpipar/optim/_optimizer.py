@@ -9,6 +9,7 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from mpipar._base.pytorch import refuse_pytorch
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Value, initializer_of
 from mpipar._partition.layouts import laid_out_as_gradient, state_layout
@@ -100,8 +101,13 @@ def _undeclared(name: str) -> ArgumentError:
     return ArgumentError(f"the optimizer has no state {name!r}; list it in what its state_names returns")
 
 
-def _listed(params: Any) -> list[Any]:
-    return [params] if isinstance(params, Tensor) else list(params)
+def as_list(params: Any, taker: str) -> list[Any]:
+    """One parameter or an iterable of them, as a list."""
+    refuse_pytorch(params, taker)
+    given = [params] if isinstance(params, Tensor) else list(params)
+    for item in given:
+        refuse_pytorch(item, taker)
+    return given
 
 
 class Optimizer:
@@ -118,7 +124,7 @@ class Optimizer:
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any], shard_over: str | None = None) -> None:
         if not isinstance(defaults, dict) or "lr" not in defaults:
             raise ArgumentError(f"an optimizer's defaults are a dict with a learning rate 'lr', not {defaults!r}")
-        given = _listed(params)
+        given = as_list(params, "an optimizer")
         self.param_groups: list[Group] = []
         self._shares: list[float] = []
         self._states: dict[Tensor, dict[str, Tensor]] = {}
@@ -144,7 +150,7 @@ class Optimizer:
         for group in given:
             if not isinstance(group, dict) or "params" not in group:
                 raise ArgumentError("a parameter group is a dict, such as {'params': layer.parameters(), 'lr': 0.1}")
-            members = _listed(group["params"])
+            members = as_list(group["params"], "an optimizer")
             settings = self._defaults | {key: value for key, value in group.items() if key != "params"}
             groups.append(Group(members, settings))
             shares.append(settings["lr"] / default_rate if default_rate else 1.0)
