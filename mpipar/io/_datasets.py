@@ -9,7 +9,7 @@ from mpipar._base.digest import array_digest
 from mpipar._base.errors import DTypeError, ShapeError
 from mpipar._tensor.host import as_array
 from mpipar._tensor.tensor import Tensor
-from mpipar._transforms.trees import Structure, flatten
+from mpipar._transforms.trees import Structure, flatten, unflatten
 
 _SAMPLED_ROWS = 16
 
@@ -31,6 +31,10 @@ class Columns:
         """How a batch is nested, and these rows of each of its arrays."""
         return self._structure, [np.asarray(array[rows]) for array in self._arrays]
 
+    def item(self, row: int) -> Any:
+        """A copy of one row of each array, nested as they are."""
+        return unflatten(self._structure, [array[row].copy() for array in self._arrays])
+
 
 class Items:
     """Anything with a length whose items are numbers, lists of them or arrays, or tuples or dicts of those."""
@@ -45,19 +49,24 @@ class Items:
     def read(self, rows: np.ndarray) -> tuple[Structure, list[np.ndarray]]:
         """How a batch is nested, and these rows of each of its arrays."""
         items: list[list[np.ndarray]] = [[] for _ in rows]
-        structures = [flatten(_as_arrays(self._dataset[row]), item) for row, item in zip(rows.tolist(), items)]
+        structures = [flatten(as_arrays(self._dataset[row]), item) for row, item in zip(rows.tolist(), items)]
         forms = [(structure, describe(item)) for structure, item in zip(structures, items)]
         for row, form in zip(rows, forms):
             if form != forms[0]:
                 raise unlike(rows[0], forms[0][1], row, form[1])
         return structures[0], [np.stack(field) for field in zip(*items)]
 
+    def item(self, row: int) -> Any:
+        """An item as the dataset gives it."""
+        return self._dataset[row]
 
-def _as_arrays(item: Any) -> Any:
+
+def as_arrays(item: Any) -> Any:
+    """`item` with an array for each of its fields."""
     if isinstance(item, Mapping):
-        return {key: _as_arrays(field) for key, field in item.items()}
+        return {key: as_arrays(field) for key, field in item.items()}
     if isinstance(item, tuple):
-        fields = [_as_arrays(field) for field in item]
+        fields = [as_arrays(field) for field in item]
         return type(item)(*fields) if hasattr(item, "_fields") else tuple(fields)
     if isinstance(item, Tensor):
         raise DTypeError("the items of a dataset are read by some ranks only, so they must be arrays, not Tensors")
@@ -73,7 +82,7 @@ def unlike(row: int, form: str, other_row: int, other_form: str) -> ShapeError:
     """The error for two items that cannot be stacked."""
     return ShapeError(
         f"the items of a batch need the same fields, dtypes and shapes, but item {row} has {form} and item "
-        f"{other_row} has {other_form}; pad or convert them in the dataset"
+        f"{other_row} has {other_form}; convert them in the dataset, or pad them with collate_fn=mp.io.pad_batch"
     )
 
 
@@ -81,7 +90,7 @@ def as_source(dataset: Any) -> Columns | Items:
     """The reader for `dataset`. A list is a list of items, and a tuple or a dict holds columns."""
     if isinstance(dataset, np.ndarray | tuple | dict):
         arrays: list[np.ndarray] = []
-        structure = flatten(_as_arrays(dataset), arrays)
+        structure = flatten(as_arrays(dataset), arrays)
         if arrays:
             return Columns(structure, arrays)
     if isinstance(dataset, Tensor) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):

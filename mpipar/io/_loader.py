@@ -1,21 +1,22 @@
 """The DataLoader."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.digest import array_digest, text_digest
-from mpipar._base.errors import ArgumentError, MismatchError, ShardingError
+from mpipar._base.errors import ArgumentError, DTypeError, MismatchError, ShardingError
 from mpipar._ir.context import now
+from mpipar._partition.calls import move
 from mpipar._runtime.consensus import agree, from_all_ranks
 from mpipar._sharding.layout import Layout, TensorType, make_layout
 from mpipar._sharding.placements import Placements, Shard
-from mpipar._tensor.host import holding
+from mpipar._tensor.host import as_array, holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
-from mpipar._tensor.tensor import wrap
-from mpipar._transforms.trees import Structure, unflatten
+from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._transforms.trees import Structure, flatten, unflatten
 from mpipar.io._datasets import as_source, describe, unlike
 from mpipar.io._shuffle import shuffled
 from mpipar.io._together import together
@@ -46,6 +47,8 @@ class DataLoader:
         shuffle: Take the items in a new random order in each epoch.
         seed: Chooses these orders, without using the random stream.
         drop_last: Leave out an epoch's last batch if it is short. It is never padded.
+        collate_fn: Makes a batch of a list of items, which may then be anything: `pad_batch`, for one. Every rank reads
+            and collates all the items, and keeps its blocks. Arrays and lists of numbers in the result become Tensors.
 
     Attributes:
         epoch: The number of epochs whose last batch has been handed out.
@@ -61,7 +64,11 @@ class DataLoader:
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
+        if collate_fn is not None and not callable(collate_fn):
+            raise DTypeError(f"collate_fn is a function of a list of items, not a {type(collate_fn).__name__}")
+        self._collate = collate_fn
         if not all(isinstance(number, int | np.integer) for number in (global_batch, seed)) or global_batch < 1:
             raise ArgumentError(f"global_batch (1 or more) and seed are whole numbers, not {global_batch!r}, {seed!r}")
         self._batch, self._shuffle, self._seed = int(global_batch), bool(shuffle), int(seed)
@@ -72,7 +79,7 @@ class DataLoader:
             self._source = as_source(dataset)
             if self._source.size < self._least:
                 raise ArgumentError(f"the dataset has {self._source.size} items, and a batch needs {self._least}")
-        settings = self._batch, self._least, self._shuffle, self._seed, self._layout.digest
+        settings = self._batch, self._least, self._shuffle, self._seed, self._layout.digest, collate_fn is None
         cure = "give every rank the whole dataset (seed NumPy alike) and the same arguments"
         digest = text_digest(repr((settings, self._source.fingerprint())))
         agree(digest, "the dataset or the settings of a DataLoader", cure)
@@ -85,7 +92,8 @@ class DataLoader:
         epoch = self.epoch
         while self.epoch == epoch:
             stop = min(self._position + self._batch, self._source.size)
-            batch = self._read(np.arange(self._position, stop))
+            positions = np.arange(self._position, stop)
+            batch = self._read(positions) if self._collate is None else self._collated(positions, self._collate)
             self._move_to(epoch, stop)
             yield batch
 
@@ -123,12 +131,34 @@ class DataLoader:
         dims = (self._layout.dims + ((),) * len(shape))[: len(shape)]
         return TensorType(shape, dtypes.as_dtype(dtype), make_layout(self._layout.grid, dims))
 
+    def _rows(self, positions: np.ndarray) -> np.ndarray:
+        return shuffled(positions, self._source.size, self._seed, self.epoch) if self._shuffle else positions
+
+    def _collated(self, positions: np.ndarray, collate: Callable[[list[Any]], Any]) -> Any:
+        """A row of the result may depend on all the items, as its length does after padding."""
+        with together("read the dataset"):
+            items = [self._source.item(row) for row in self._rows(positions).tolist()]
+        batch = collate(items)
+        leaves: list[Any] = []
+        with together("collate a batch"):
+            structure = flatten(_plain_mappings(batch), leaves, _is_list_of_numbers)
+            arrays = {at: as_array(x) for at, x in enumerate(leaves) if _is_array(x) or _is_list_of_numbers(x)}
+            types = {at: self._type(array.shape, array.dtype) for at, array in arrays.items()}
+        digest = hash(tuple((at, types[at].digest, array_digest(array)) for at, array in arrays.items()))
+        agree(digest, "the result of collate_fn", "make it depend only on its items, and those only on their indices")
+        for at, x in enumerate(leaves):
+            if at in arrays:
+                box = types[at].box(now.engine.rank)
+                block = arrays[at][box.slices] if box else np.empty(types[at].local_shape(now.engine.rank))
+                leaves[at] = wrap(holding(types[at], block, digest + at))
+            elif isinstance(x, Tensor):
+                leaves[at] = wrap(move(read(x), self._type(x._value.shape, x.dtype).layout, "a batch"))
+        return unflatten(structure, leaves)
+
     def _read(self, positions: np.ndarray) -> Any:
         rank, count = now.engine.rank, len(positions)
         box = self._type((count,), dtypes.int64).box(rank)
-        rows = positions[:1] if now.engine.records else positions[box.slices if box else slice(0)]
-        if self._shuffle:
-            rows = shuffled(rows, self._source.size, self._seed, self.epoch)
+        rows = self._rows(positions[:1] if now.engine.records else positions[box.slices if box else slice(0)])
         part: _Part | None = None
         arrays: list[np.ndarray] = []
         with together("read the dataset"):
@@ -147,6 +177,28 @@ class DataLoader:
             )
             tensors.append(wrap(holding(type, block, digest + index)))
         return unflatten(parts[0].structure, tensors)
+
+
+def _plain_mappings(batch: Any) -> Any:
+    """Tokenizers return mappings that are no dicts, which `jit` could not take."""
+    if isinstance(batch, Mapping) and not isinstance(batch, dict):
+        batch = dict(batch)
+    if type(batch) is dict:
+        return {key: _plain_mappings(field) for key, field in batch.items()}
+    return type(batch)(map(_plain_mappings, batch)) if type(batch) in (tuple, list) else batch
+
+
+def _is_array(x: Any) -> bool:
+    holds_no_numbers = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "OUS"
+    return hasattr(x, "__array__") and not isinstance(x, Tensor) and not holds_no_numbers
+
+
+def _is_list_of_numbers(x: Any) -> bool:
+    if type(x) is not list or not x:
+        return False
+    if all(isinstance(entry, int | float | np.number | np.bool_) for entry in x):
+        return True
+    return all(map(_is_list_of_numbers, x)) and len(set(map(len, x))) == 1
 
 
 def _widest_layout(mesh: ProcessMesh | None, placements: Placements | None) -> Layout:
