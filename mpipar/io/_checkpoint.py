@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,15 +18,17 @@ from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._ops import draws
 from mpipar._runtime.consensus import agree
+from mpipar._runtime.state import host_block
 from mpipar._tensor.host import holding
 from mpipar._tensor.state import replace
 from mpipar._tensor.tensor import Tensor
-from mpipar.io._blocks import CheckedReader, Stored
+from mpipar.io._blocks import CheckedReader, Stored, read_value
 from mpipar.io._contents import Contents, Rename, as_json
-from mpipar.io._errors import FormatError, listed
+from mpipar.io._errors import FormatError, MissingFileError, listed
+from mpipar.io._hub import weight_files
 from mpipar.io._optimizer_state import Matching, describe, parameter_checksums, parse_records, unused_state
 from mpipar.io._safetensors import Entry, read_header, write_file
-from mpipar.io._together import PathLike, common_path, together
+from mpipar.io._together import PathLike, by_rank_zero, common_path, together
 from mpipar.optim._optimizer import lazy_state
 
 FORMAT_VERSION = 2
@@ -76,39 +78,41 @@ def _as_strings(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def load(
-    path: PathLike, state: Any, strict: bool = True, rename: Rename = None, *, verify: bool = True
+    path: PathLike, state: Any, strict: bool = True, rename: Rename = None, *, verify: bool = True, random: bool = True
 ) -> dict[str, Any]:
     """Fill the objects of `state` in place, under their present layouts, and return the saved JSON values.
 
-    Each rank reads only its blocks. The random stream goes on from where it was saved. If anything is damaged or
-    does not fit, every rank raises and nothing has changed.
+    Each rank reads only its blocks. If anything is damaged or does not fit, every rank raises and nothing has changed.
 
     Args:
-        path: A file from `save`, or any safetensors file.
+        path: A file from `save`, any safetensors file, or a Hugging Face model's folder.
         state: As for `save`. Its JSON values are ignored.
-        strict: Make it an error if a tensor or a loader is only in the file or only in `state`.
+        strict: Make it an error if a tensor or a loader is only in the file or only in `state`. With False, a
+            warning names what was not filled.
         rename: As for `save`: the key in the file for a tensor's path.
         verify: Compare what is read with the file's checksums. Pass False to salvage a damaged or an edited file.
+        random: Let the random stream go on from where it was saved. With False it is left alone.
     """
     if (kept := now.engine.checkpoints) and os.path.abspath(path) in kept:
         return kept[os.path.abspath(path)]
     path, reader = common_path(path), CheckedReader()
+    paths = weight_files(path)[1] if by_rank_zero(path.is_dir, f"read {path}") else [path]
     with ExitStack() as stack:
         with together(f"read {path}"):
-            file = stack.enter_context(open(path, "rb"))
-            arrays, metadata = read_header(file, path, verify)
-            random, positions, values = _sections(metadata, path)
+            files, arrays, metadata = _opened(paths, stack, verify)
+            drawn, positions, values = _sections(metadata, path)
             records = parse_records(metadata.get(_OPTIMIZERS, "[]"), arrays, path)
             contents = Contents(state, rename)
         described = repr((arrays, metadata, [(keys, x._value.type.digest) for keys, x in contents.tensors]))
         agree(text_digest(described), f"what to load from {path}", "use one file and state")
         checksums = parameter_checksums(contents, arrays.__contains__) if records else {}
         with together(f"read {path}"):
-            matching = Matching(file, path, arrays, contents)
+            matching = Matching(files, path, arrays, contents)
             for optimizer in contents.optimizers:
                 matching.add(optimizer, records, checksums)
             tensors = _wanted(contents, arrays, matching)
-            wanted = {key: (x.dtype, tuple(x.shape)) for key, x in tensors}
+            copies = _tied_copies(tensors, contents, arrays) if strict else []
+            wanted = {key: (x.dtype, tuple(x.shape)) for key, x in tensors + copies}
             check_fit(
                 path, wanted, {k: a for k, a in arrays.items() if k in wanted or k not in matching.passed_over}, strict
             )
@@ -118,8 +122,15 @@ def load(
                     f"{path} is damaged: wrong checksum of the {_PREFIX}* entries of its metadata; nothing has been "
                     "loaded. Use another copy or, to take the data as it is, pass verify=False"
                 )
-            new = [(x, reader.read(file, key, arrays[key], x._value.type)) for key, x in tensors if key in arrays]
+            found = {id(x): key for key, x in tensors if key in arrays}
+            new = [(x, reader.read(files[key], key, arrays[key], x._value.type)) for key, x in tensors if key in arrays]
+            for key, x in copies:
+                value = next(value for filled, value in new if filled is x)
+                _check_copy(path, found[id(x)], value, key, read_value(files[key], arrays[key], value.type))
     reader.verify(path, "pass verify=False")
+    unfilled = [key for key, _ in tensors if key not in arrays] + sorted(contents.loaders.keys() - positions.keys())
+    if unfilled and now.engine.rank == 0:
+        warnings.warn(f"{path} has nothing for {listed([*map(repr, unfilled)])}, so that is not filled", stacklevel=2)
     if matching.guessed and now.engine.rank == 0:
         warnings.warn(
             f"{path} does not say which optimizer state belongs to which of {listed(matching.guessed)}, so it goes by "
@@ -128,11 +139,49 @@ def load(
             stacklevel=2,
         )
     new += [(x, lazy_state(x._value.type)) for x in matching.cleared]
-    stream = draws.stream()
-    install(new + [(stream[name], holding(stream[name]._value.type, np.array(n), n)) for name, n in random.items()])
+    if random:
+        stream = draws.stream()
+        new += [(stream[name], holding(stream[name]._value.type, np.array(n), n)) for name, n in drawn.items()]
+    install(new)
     for key in positions.keys() & contents.loaders.keys():
         contents.loaders[key].load_state_dict(positions[key])
     return values
+
+
+def _opened(
+    paths: list[Path], stack: ExitStack, verify: bool
+) -> tuple[dict[str, BinaryIO], dict[str, Stored], dict[str, str]]:
+    """For each key its open file and its array, and the metadata of the first file."""
+    files: dict[str, BinaryIO] = {}
+    arrays: dict[str, Stored] = {}
+    metadata = []
+    for path in paths:
+        if len(paths) > 1 and not path.exists():
+            raise MissingFileError(f"there is no {path}, which the folder's index lists; fetch the whole model")
+        file = stack.enter_context(path.open("rb"))
+        own, notes = read_header(file, path, verify)
+        if twice := sorted(own.keys() & arrays.keys()):
+            raise FormatError(f"{twice[0]!r} is stored twice, in {files[twice[0]].name} and {path}; remove one")
+        files |= dict.fromkeys(own, file)
+        arrays |= own
+        metadata.append(notes)
+    return files, arrays, metadata[0]
+
+
+def _tied_copies(
+    tensors: list[tuple[str, Tensor]], contents: Contents, arrays: Mapping[str, Stored]
+) -> list[tuple[str, Tensor]]:
+    """The further keys under which the file has a module's tied tensors."""
+    keys = [(key, dict.fromkeys(contents.keys_of(x)), x) for key, x in tensors]
+    return [(other, x) for key, own, x in keys if key in own for other in own if other != key and other in arrays]
+
+
+def _check_copy(path: Path, key: str, value: Value, other_key: str, other: Value) -> None:
+    if value.data is not None and host_block(value).tobytes() != host_block(other).tobytes():
+        raise FormatError(
+            f"{path} does not fit: {key!r} and {other_key!r} differ in the file, but are one tensor here; untie them, "
+            "or leave one out with rename and strict=False. Nothing has been loaded"
+        )
 
 
 def _wanted(contents: Contents, arrays: Mapping[str, Stored], matching: Matching) -> list[tuple[str, Tensor]]:

@@ -12,7 +12,9 @@ from mpipar._base.errors import Error
 from mpipar._ir.context import now
 from mpipar.io._atomic import replace_file
 from mpipar.io._errors import FormatError, MissingFileError
-from mpipar.io._together import PathLike, by_rank_zero, common_path, revalidate
+from mpipar.io._together import PathLike, by_rank_zero, common_path, revalidate, together
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class MissingExtraError(Error, ImportError):
@@ -35,6 +37,25 @@ def model_folder(name_or_folder: PathLike, patterns: Sequence[str]) -> Path:
     )
     revalidate(folder)
     return folder
+
+
+def weight_files(name_or_folder: PathLike, candidates: Sequence[str] = (WEIGHTS, INDEX)) -> tuple[Path, list[Path]]:
+    """The folder, and the first of `candidates` that it has or, if that is an index, the files that it lists."""
+    folder = model_folder(name_or_folder, candidates)
+    with together(f"read {folder}"):
+        first = next((folder / name for name in candidates if (folder / name).exists()), None)
+        if first is None:
+            raise MissingFileError(
+                f"there is no {candidates[0]} in {folder}; convert pickled weights, which are never opened"
+            )
+        if first.suffix != ".json":
+            return folder, [first]
+        weight_map = read_json(first).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise FormatError(f"{first} is damaged: it has no weight_map")
+    names = sorted({Path(str(name)).name for name in weight_map.values()})
+    folder = model_folder(name_or_folder, names)
+    return folder, [folder / name for name in names]
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:

@@ -91,7 +91,7 @@ def parse_records(text: str, arrays: Mapping[str, Stored], path: Path) -> list[R
 
 
 class Matching:
-    """Where the optimizers of a state find their tensors in an open file.
+    """Where the optimizers of a state find their tensors in open files, which are given by key.
 
     Attributes:
         keys: By `id` of a tensor, the key to read instead of its own, or None if there is nothing to read.
@@ -100,8 +100,10 @@ class Matching:
         guessed: Parameters that only their position tells from others.
     """
 
-    def __init__(self, file: BinaryIO, path: Path, arrays: Mapping[str, Stored], contents: Contents) -> None:
-        self._file, self._path, self._arrays, self._contents = file, path, arrays, contents
+    def __init__(
+        self, files: Mapping[str, BinaryIO], path: Path, arrays: Mapping[str, Stored], contents: Contents
+    ) -> None:
+        self._files, self._path, self._arrays, self._contents = files, path, arrays, contents
         self.keys: dict[int, str | None] = {}
         self.cleared: list[Tensor] = []
         self.passed_over: set[str] = set()
@@ -180,8 +182,8 @@ class Matching:
         stored = self._arrays.get(key)
         if stored is None or stored.shape:
             return None
-        self._file.seek(stored.offset)
-        return float(np.frombuffer(self._file.read(stored.nbytes), stored.dtype)[0])
+        self._files[key].seek(stored.offset)
+        return float(np.frombuffer(self._files[key].read(stored.nbytes), stored.dtype)[0])
 
 
 def _empty_groups(record: Record) -> list[int]:

@@ -4,6 +4,7 @@ import pickle
 import resource
 import struct
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -114,7 +115,10 @@ def test_tied_weights_renaming_metadata_and_partial_loads(path):
         assert {"note": "hello", "n": "[1]", "mpipar.format_version": "2"}.items() <= file.metadata().items()
     other, kept = mp.zeros((7, 4), mp.float64), mp.ones(2)
     state = {"head": other, "kept": kept, "embed": {"tokens.weight": other}}
-    mp.load(path, state, strict=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mp.load(path, state, strict=False)
+    assert ["nothing for 'kept', so" in str(warning.message) for warning in caught] == [True] * (mp.rank() == 0)
     close(other, model.head.weight.numpy())
     close(kept, [1, 1])
     with pytest.raises(mp.FormatError, match="missing in the file: 'model.embed.tokens.weight'"):

@@ -108,7 +108,8 @@ def test_state_never_goes_to_a_parameter_of_another_name(path):
     new = Run(["ca"])
     with pytest.raises(mp.FormatError, match="missing in the file: .*momentum of model.c"):
         mp.load(path, new.state)
-    mp.load(path, new.state, strict=False)
+    with warning("nothing for 'model.c'.*momentum of model.c"):
+        mp.load(path, new.state, strict=False)
     new.step()
     new.check(a=2.5, c=1)
 
