@@ -51,6 +51,7 @@ nav:
       - operators.md
       - strategies.md
       - precision.md
+      - training.md
       - data.md
       - checkpoints.md
       - gpt.md
