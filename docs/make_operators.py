@@ -85,6 +85,11 @@ SECTIONS = {
         ("max_pool3d avg_pool3d", "x[n, c, d, h, w], 2"),
         ("max_pool2d avg_pool2d", "x[n, c, h, w], 2"),
         ("max_pool2d avg_pool2d", "x[n, c, h, w], 3, stride=1"),
+        ("adaptive_avg_pool1d", "x[n, c, w], 3"),
+        ("adaptive_avg_pool2d", "x[n, c, h, w], (1, 4)"),
+        ("adaptive_avg_pool3d", "x[n, c, d, h, w], (None, 2, 2)"),
+        ("interpolate", "x[n, c, h, w], scale_factor=2"),
+        ("interpolate", "x[n, c, h, w], (16, 11), mode='bilinear'"),
     ],
 }
 

@@ -104,9 +104,20 @@ from mpipar._ops.pointwise import (
     where,
 )
 from mpipar._ops.pointwise import absolute as abs
-from mpipar._ops.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from mpipar._ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from mpipar._ops.products import grouped_matmul, matmul
 from mpipar._ops.reductions import all, any, argmax, argmin, cumsum, logsumexp, max, mean, min, prod, std, sum, var
+from mpipar._ops.resizing import interpolate
 from mpipar._ops.shapes import (
     broadcast_to,
     concatenate,
@@ -147,8 +158,8 @@ __all__ = [
     "ArgumentError", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
     "GradientError", "IndexingError", "Machine", "MismatchError", "Operator", "Partial", "Placement", "Plan",
     "ProcessMesh", "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Stage", "Tensor", "TraceError",
-    "__version__", "abs",
-    "absolute", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign",
+    "__version__", "abs", "absolute", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
+    "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign",
     "astype", "attention", "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
     "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",
     "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
@@ -157,7 +168,7 @@ __all__ = [
     "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32", "float64",
     "floor", "floor_divide", "forbid_collectives", "from_local", "full", "full_like", "gelu", "grad", "greater",
     "greater_equal", "group_norm",
-    "grouped_matmul", "init", "int16", "int32", "int64", "int8", "invert", "io", "isclose", "isfinite",
+    "grouped_matmul", "init", "int16", "int32", "int64", "int8", "interpolate", "invert", "io", "isclose", "isfinite",
     "isinf", "isnan", "jit", "l1_loss", "l2_normalize", "layer_norm", "leaky_relu", "less", "less_equal", "linalg",
     "load", "local_map", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
     "logical_xor", "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum",

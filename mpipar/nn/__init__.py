@@ -13,6 +13,7 @@ from mpipar.nn._images import (
     ConvTranspose2d,
     ConvTranspose3d,
     GroupNorm,
+    Upsample,
 )
 from mpipar.nn._layers import (
     GELU,
@@ -27,9 +28,22 @@ from mpipar.nn._layers import (
     Sequential,
 )
 from mpipar.nn._module import Module, Parameter
-from mpipar.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from mpipar.nn._pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 
 __all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
@@ -60,4 +74,5 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Sequential",
+    "Upsample",
 ]

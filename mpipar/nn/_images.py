@@ -7,6 +7,7 @@ from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from mpipar._ops.norms import batch_norm, group_norm
+from mpipar._ops.resizing import Factors, interpolate
 from mpipar._ops.sliding import DIM_NAMES, Padding, Pair, per_dim
 from mpipar._tensor.operands import Operand, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor
@@ -186,3 +187,22 @@ class GroupNorm(Module):
     def forward(self, x: Operand) -> Tensor:
         """Normalise each group of channels of `x`."""
         return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class Upsample(Module):
+    """`mp.interpolate`."""
+
+    def __init__(
+        self,
+        size: Pair | None = None,
+        scale_factor: Factors | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, x: Operand) -> Tensor:
+        """Resize `x`."""
+        return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor)

@@ -1,6 +1,17 @@
 """Pooling layers for signals, images and volumes."""
 
-from mpipar._ops.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from mpipar._ops.pooling import (
+    Sizes,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from mpipar._ops.sliding import Padding, Pair
 from mpipar._tensor.operands import Operand
 from mpipar._tensor.tensor import Tensor
@@ -49,6 +60,17 @@ class _AvgPool(Module):
         return pool(x, self.kernel_size, self.stride, self.padding, self.count_include_pad, ceil_mode=self.ceil_mode)
 
 
+class _AdaptiveAvgPool(Module):
+    _dims: int
+
+    def __init__(self, output_size: Sizes) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Operand) -> Tensor:
+        """The mean of each window."""
+        return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[self._dims - 1](x, self.output_size)
+
+
 class MaxPool1d(_MaxPool):
     """`mp.max_pool1d`."""
 
@@ -81,5 +103,23 @@ class AvgPool2d(_AvgPool):
 
 class AvgPool3d(_AvgPool):
     """`mp.avg_pool3d`."""
+
+    _dims = 3
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """`mp.adaptive_avg_pool1d`."""
+
+    _dims = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """`mp.adaptive_avg_pool2d`."""
+
+    _dims = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """`mp.adaptive_avg_pool3d`."""
 
     _dims = 3

@@ -372,3 +372,31 @@ case("max_pool3d", VOLUMES, numpys=HIGHEST, **OVERHANGING)
 case("avg_pool1d", SIGNALS, numpys=AVERAGE, **OVERHANGING)
 case("avg_pool2d", IMAGES, numpys=AVERAGE, **OVERHANGING, count_include_pad=False)
 case("avg_pool3d", VOLUMES, numpys=AVERAGE, kernel_size=2, stride=2, ceil_mode=True, divisor_override=3)
+
+
+def adaptively_pooled(x, output_size):
+    for axis, size in enumerate(output_size, x.ndim - len(output_size)):
+        length, size = x.shape[axis], size or x.shape[axis]
+        windows = [range(math.floor(i * length / size), math.ceil((i + 1) * length / size)) for i in range(size)]
+        x = np.stack([x.take(window, axis).mean(axis) for window in windows], axis)
+    return x
+
+
+def interpolated(x, size, mode="nearest", align_corners=None):
+    for axis, new in enumerate(size, 2):
+        old = np.arange(x.shape[axis])
+        if mode == "nearest":
+            x = x.take(np.arange(new) * len(old) // new, axis)
+        else:
+            places = np.linspace(0, old[-1], new) if align_corners else (np.arange(new) + 0.5) * len(old) / new - 0.5
+            x = np.apply_along_axis(partial(np.interp, places, old), axis, x)
+    return x
+
+
+case("adaptive_avg_pool1d", SIGNALS, numpys=adaptively_pooled, output_size=(5,))
+case("adaptive_avg_pool2d", CUBE, numpys=adaptively_pooled, output_size=(None, 2))
+case("adaptive_avg_pool3d", VOLUMES, numpys=adaptively_pooled, output_size=(1, 2, 7))
+case("interpolate", VOLUMES[:, :1], numpys=interpolated, size=(6, 2, 7))
+case("interpolate", INTS[None], numpys=interpolated, size=(8,))
+case("interpolate", CUBE[None], numpys=interpolated, size=(6, 3), mode="bilinear")
+case("interpolate", CUBE[None], numpys=interpolated, size=(5, 12), mode="bilinear", align_corners=True)

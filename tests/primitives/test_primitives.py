@@ -15,7 +15,18 @@ import mpipar as mp
 from mpipar._ir import verify
 from mpipar._ir.primitive import Op
 from mpipar._partition.layouts import indices
-from mpipar._primitives import contraction, convolution, grouped, indexing, movement, ordering, pieces, pooling, windows
+from mpipar._primitives import (
+    banded,
+    contraction,
+    convolution,
+    grouped,
+    indexing,
+    movement,
+    ordering,
+    pieces,
+    pooling,
+    windows,
+)
 from mpipar._primitives import elementwise as e
 from mpipar._sharding.crossing import Piece
 from mpipar._tensor.tensor import read, wrap
@@ -32,6 +43,8 @@ SLIDES = (windows.Slide(size=2, stride=2, dilation=2),)
 POOLING = {"slides": SLIDES, "before": (1,)}
 FILTERING = {**POOLING, "groups": 1, "dtype": mp.float64}
 SIGNALS, FILTERS, FEATURES = distinct(2, 3, 5), distinct(2, 3, 2, seed=1), distinct(2, 2, 3, seed=2)
+SPARSE = np.array([[2, -1, 0, 0, 0], [0, 0, 0, 0, 0], [0.5, 3, 0, 4, 0], [0, 0, 0, 7, 0]])
+BAND = banded.Band.of(4, 5, *np.indices((4, 5)), SPARSE)
 HEADS = [distinct(2, 3, 3, 2, seed=seed) for seed in range(3)]
 
 
@@ -177,6 +190,7 @@ CASES = [
     (pooling.window_max, {**POOLING, "shape": (2, 3, 3)}, lambda x: pooled(x, np.maximum, -np.inf), SIGNALS),
     (pooling.window_sum, {**POOLING, "shape": (2, 3, 3)}, lambda x: pooled(x, np.add, 0), SIGNALS),
     (pooling.window_spread, {**POOLING, "shape": (2, 2, 5)}, overlapped, FEATURES),
+    (banded.banded_dot, {"band": BAND, "axis": 1}, lambda x: x @ SPARSE.T, X),
 ]
 
 
