@@ -71,6 +71,15 @@ def gathered_along(value: Value, axes: tuple[int, ...]) -> Value:
 
 
 @macro
+def gathered_for_batch(weight: Value, batch: Value, dim: int) -> Value:
+    """`weight` without its cuts over the axes that cut this dim of `batch`, so that a loop need not gather it."""
+    layout = weight.type.layout
+    taken = translate(batch.type.layout, layout.grid).dims[dim]
+    dims = tuple(tuple(axis for axis in axes if axis not in taken) for axes in layout.dims)
+    return move(weight, make_layout(layout.grid, dims, layout.pending), "a weight that every step reads")
+
+
+@macro
 def sent_to_stage(value: Value, stage: Grid) -> Value:
     """`value` on the ranks of a pipeline stage, with the cuts that these can express."""
     if contains(stage, value.type.layout.grid):

@@ -39,6 +39,7 @@ from mpipar.nn._pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from mpipar.nn._recurrent import GRU, LSTM
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -61,7 +62,9 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GELU",
+    "GRU",
     "GroupNorm",
+    "LSTM",
     "LayerNorm",
     "Linear",
     "MaxPool1d",
