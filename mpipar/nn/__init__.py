@@ -13,6 +13,7 @@ from mpipar.nn._images import (
     ConvTranspose2d,
     ConvTranspose3d,
     GroupNorm,
+    Upsample,
 )
 from mpipar.nn._layers import (
     GELU,
@@ -28,9 +29,23 @@ from mpipar.nn._layers import (
 )
 from mpipar.nn._lora import lora, merge_lora
 from mpipar.nn._module import Module, Parameter
-from mpipar.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from mpipar.nn._pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
+from mpipar.nn._recurrent import GRU, LSTM
 
 __all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
@@ -48,7 +63,9 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GELU",
+    "GRU",
     "GroupNorm",
+    "LSTM",
     "LayerNorm",
     "Linear",
     "MaxPool1d",
@@ -61,6 +78,7 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Sequential",
+    "Upsample",
     "lora",
     "merge_lora",
 ]
