@@ -41,6 +41,7 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
+  - pytorch.md
   - Guides:
       - parallelism.md
       - halos.md

@@ -11,7 +11,7 @@ import mpipar
 
 PAGES = {
     "errors": ("Errors", r"\._?errors$"),
-    "nn": ("Modules", r"\.nn\b"),
+    "nn": ("Modules", r"\.(nn|_torch)\b"),
     "optim": ("Optimizers", r"\.optim\b"),
     "io": ("Checkpoints and data", r"\.io\b"),
     "models": ("Models", r"\.models\b"),

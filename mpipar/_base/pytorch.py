@@ -2,7 +2,6 @@
 
 import sys
 import types
-from collections.abc import Collection
 from typing import Any
 
 from mpipar._base.errors import DTypeError
@@ -15,11 +14,11 @@ _CURES = {
 }
 
 
-def refuse_pytorch(item: Any, taker: str, kinds: Collection[str] = tuple(_CURES)) -> None:
-    """Raise if `item`, or the object whose method it is, is of one of these `kinds` of PyTorch's."""
+def refuse_pytorch(item: Any, taker: str) -> None:
+    """Raise if `item`, or the object whose method it is, is a module, a tensor or an optimizer of PyTorch's."""
     if "torch" not in sys.modules:
         return
     cls = type(item.__self__ if isinstance(item, types.MethodType) else item)
     for base in cls.__mro__:
-        if base.__name__ in kinds and str(base.__module__).partition(".")[0] == "torch":
+        if base.__name__ in _CURES and str(base.__module__).partition(".")[0] == "torch":
             raise DTypeError(f"{taker} cannot take a PyTorch {base.__name__} ({cls.__name__}); {_CURES[base.__name__]}")

@@ -69,9 +69,9 @@ def uniform(key: Tensor, like: TensorType | Value, dtype: np.dtype | None = None
     return _fraction(bits(key, like), digits, dtypes.computing(dtype))
 
 
-def normal(key: Tensor, type: TensorType) -> Value:
+def normal(key: Tensor, like: TensorType | Value) -> Value:
     """Box and Muller's transform, in float64, so that every kernel rounds it to the same float32."""
-    random = bits(key, type)
+    random = bits(key, like)
     radius = e.sqrt(e.multiply(e.log(e.subtract(1, _fraction(random, 32, dtypes.float64))), -2))
     turn = converted(e.bitwise_and(random, 2**32 - 1), dtypes.float64)
     return e.multiply(radius, e.cos(e.multiply(turn, 2 * math.pi / 2**32)))

@@ -9,8 +9,11 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError, TraceError
 from mpipar._base.limits import MAX_DIMS
+from mpipar._base.pytorch import refuse_pytorch
+from mpipar._ir.context import now
 from mpipar._ir.graph import Value, constant
 from mpipar._primitives.elementwise import cast
+from mpipar._tensor.foreign import is_torch_tensor
 from mpipar._tensor.host import as_array, from_whole, is_masked
 from mpipar._tensor.registry import OPERATORS
 from mpipar._tensor.tensor import Tensor, read, wrap
@@ -35,6 +38,8 @@ def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
         return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
     if _holds_tensors(x):  # NumPy would gather them, and lose their gradients
         return converted(read(OPERATORS["stack"](x)), dtype)
+    if now.taping and is_torch_tensor(x) and x.requires_grad:  # it would get no gradient
+        refuse_pytorch(x, "an operator")
     return from_whole(as_array(x, dtype), dtype=dtype)
 
 

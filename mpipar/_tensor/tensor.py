@@ -223,6 +223,13 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> Any:
+        raise DTypeError(
+            f"PyTorch's {getattr(function, '__name__', function)} cannot take a Tensor of mpipar's; convert the module "
+            "that calls it with mp.from_torch, or the tensor with mp.to_torch"
+        )
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return METHODS["numpy_call"](ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 

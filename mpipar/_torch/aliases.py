@@ -85,7 +85,8 @@ class Builder:
         while x.parent is not None and x.step is not None:
             put_back = x.put_back or functools.partial(_put_back_anywhere, x.step.function)
             others = () if x.put_back else x.step.operands[1:]
-            x, value = x.parent, self.add(put_back, self.read(x.parent), value, *others)
+            x = x.parent
+            value = self.add(put_back, self.read(x), value, *others)
         if is_detached:
             value = self.add(_keeping_gradient, x.slot, value, taping=now.taping)
         if x.source is not None:

@@ -24,16 +24,14 @@ from mpipar._torch.module import class_for
 from mpipar._transforms import objects, trees
 from mpipar.nn._module import Parameter
 
-TorchModule = torch.nn.Module
-
 
 def imported(module: Any) -> Mirror:
     """The mirror of a module and of all inside it."""
-    if not isinstance(module, TorchModule):
+    if not isinstance(module, torch.nn.Module):
         raise DTypeError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}; for data, use mp.tensor")
     module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
     found = dict(_contents("", module, set()))
-    originals = {path: item for path, item in found.items() if isinstance(item, TorchModule)}
+    originals = {path: item for path, item in found.items() if isinstance(item, torch.nn.Module)}
     tensors = {path: item for path, item in found.items() if isinstance(item, torch.Tensor)}
     for path, item in found.items():
         _check(path or type(module).__name__, item)
@@ -48,7 +46,7 @@ def imported(module: Any) -> Mirror:
     except TypeError as error:
         raise DTypeError(f"from_torch copies the module, but {error}; take that attribute out first") from error
     twins = [memo[id(original)] for original in originals.values()]
-    mirrors = {id(twin): class_for(type(twin))() for twin in twins}
+    mirrors = {id(twin): class_for(twin.__class__)() for twin in twins}
     of_leaves: dict[Any, Any] = {}
     for twin in twins:
         _rebind_closures(twin, memo)
@@ -56,7 +54,7 @@ def imported(module: Any) -> Mirror:
     return mirrors[id(twins[0])]
 
 
-def _state(module: TorchModule) -> dict[str, Any]:
+def _state(module: torch.nn.Module) -> dict[str, Any]:
     """In the order of PyTorch's `state_dict`, and then the plain attributes."""
     plain = {name: x for name, x in vars(module).items() if is_mirrored(name)}
     return {**module._parameters, **module._buffers, **module._modules, **plain}
@@ -67,10 +65,10 @@ def _contents(path: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
     if objects.is_plain(item) or id(item) in seen:
         return
     seen.add(id(item))
-    if isinstance(item, TorchModule | torch.Tensor):
+    if isinstance(item, torch.nn.Module | torch.Tensor):
         yield path, item
     fields = trees.attributes(item) if trees.is_record(item) else {}
-    for key, child in (_state(item) if isinstance(item, TorchModule) else fields | trees.items(item)).items():
+    for key, child in (_state(item) if isinstance(item, torch.nn.Module) else fields | trees.items(item)).items():
         yield from _contents(f"{path}.{key}" if path else str(key), child, seen)
 
 
@@ -83,12 +81,12 @@ def _check(path: str, item: Any) -> None:
         raise ArgumentError(f"{path} has no shape yet; call the lazy module once before from_torch")
     if item._backward_hooks or getattr(item, "_backward_pre_hooks", None):
         raise ArgumentError(f"{path} has a backward hook, which mpipar would not run; use mp.custom_vjp instead")
-    taken = [name for name in _state(item) if not is_mirrored(name)] if isinstance(item, TorchModule) else []
+    taken = [name for name in _state(item) if not is_mirrored(name)] if isinstance(item, torch.nn.Module) else []
     if taken:
         raise ArgumentError(f"{path} registers {taken[0]!r}, a name that mp.nn.Module uses itself; rename it")
 
 
-def _initialized(path: str, x: torch.Tensor, modules: dict[str, TorchModule]) -> torch.Tensor:
+def _initialized(path: str, x: torch.Tensor, modules: dict[str, torch.nn.Module]) -> torch.Tensor:
     """A tensor of the meta device or, if no file will have it, what its module initialises it to."""
     owner, _, name = path.rpartition(".")
     module = modules.get(owner)
@@ -127,12 +125,12 @@ def _unfilled(path: str, x: torch.Tensor) -> Tensor:
     return wrap(LazyValue(TensorType(tuple(x.shape), our_dtype(x.dtype), replicated(now.engine.grid, x.ndim)), refuse))
 
 
-def _rebind_closures(twin: TorchModule, memo: dict[int, Any]) -> None:
+def _rebind_closures(twin: torch.nn.Module, memo: dict[int, Any]) -> None:
     """`deepcopy` shares functions, so `lambda x: self.layer(x)` would still reach the original module."""
 
     def cell_for(cell: types.CellType) -> types.CellType:
         with contextlib.suppress(ValueError):  # an empty cell
-            if isinstance(copied := memo.get(id(cell.cell_contents)), TorchModule):
+            if isinstance(copied := memo.get(id(cell.cell_contents)), torch.nn.Module):
                 return types.CellType(copied)
         return cell
 
@@ -144,7 +142,7 @@ def _rebind_closures(twin: TorchModule, memo: dict[int, Any]) -> None:
                 new.__kwdefaults__, new.__dict__ = old.__kwdefaults__, vars(old)
 
 
-def _move_state(twin: TorchModule, mirrors: dict[int, Mirror], traces: dict[Any, Any]) -> None:
+def _move_state(twin: torch.nn.Module, mirrors: dict[int, Mirror], traces: dict[Any, Any]) -> None:
     def mirrored(item: Any) -> Any:
         holds_modules = any(id(x) in mirrors for x in objects.reachable(item, lambda x: id(x) in mirrors))
         return trees.tree_map(lambda x: mirrors.get(id(x), x), item) if holds_modules else item
@@ -158,7 +156,7 @@ def _move_state(twin: TorchModule, mirrors: dict[int, Mirror], traces: dict[Any,
             holder.pop(name, None)
 
 
-def _users_functions(twin: TorchModule) -> tuple[types.FunctionType, ...]:
+def _users_functions(twin: torch.nn.Module) -> tuple[types.FunctionType, ...]:
     names = dict.fromkeys(name for base in type(twin).__mro__ for name in vars(base) if name != "__init__")
     declared = [x for name in names for x in objects.methods(type(twin), name)]
     found = [*declared, *twin._forward_pre_hooks.values(), *twin._forward_hooks.values()]

@@ -21,7 +21,7 @@ class _Context:
         vars(self).update(kept)
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors  # type: ignore[assignment]
+        self.saved_tensors = tensors
 
     def mark_non_differentiable(self, *tensors: Any) -> None:
         self.non_differentiable = tensors

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from mpipar._base.errors import ArgumentError, DTypeError
+from mpipar._base.errors import ArgumentError
+from mpipar._base.pytorch import refuse_pytorch
 from mpipar._tensor.tensor import Tensor
 from mpipar._torch.calls import translated
 from mpipar._torch.kinds import their_dtype
@@ -20,6 +21,7 @@ from mpipar.io._hub import write_into
 from mpipar.io._safetensors import Entry, write_file
 from mpipar.io._together import PathLike
 from mpipar.nn._layers import Sequential
+from mpipar.nn._lora import adapters_of
 from mpipar.nn._module import Module, Parameter
 
 
@@ -55,9 +57,7 @@ class Imported(Mirror):
         return declared
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.nn.Module | torch.Tensor):
-            cure = "mp.from_torch(module)" if isinstance(value, torch.nn.Module) else "mp.tensor or mp.nn.Parameter"
-            raise DTypeError(f"{name} cannot be a PyTorch {type(value).__name__}; convert it with {cure}")
+        refuse_pytorch(value, f"the attribute {name!r} of an imported module")
         if is_mirrored(name) and isinstance(inspect.getattr_static(type(self._code.twin), name, None), property):
             raise ArgumentError(f"{name} is a property of {type(self).__name__}; set it before from_torch")
         super().__setattr__(name, value)
@@ -121,6 +121,8 @@ class _Pretrained(Imported):
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write a folder that `transformers` opens with `from_pretrained`. Each rank writes a part of the weights."""
+        if any(map(adapters_of, self.modules())):
+            raise ArgumentError("transformers has no place for adapters; call nn.merge_lora first, or use mp.save")
         first = {id(x): Entry(x, key, x.shape) for key, x in reversed(self.state_dict().items())}
         config = copy.deepcopy(self.config)
         config.architectures, config.dtype = [type(self).__name__], their_dtype(self.parameters()[0].dtype)

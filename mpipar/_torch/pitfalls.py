@@ -38,9 +38,9 @@ class Watch(TorchFunctionMode):
             raise TraceError("an imported module cannot take gradients itself; call mp.grad around it")
         if function is torch.Tensor.register_hook:
             raise TraceError("mpipar would not run the hook of a tensor; use a torch.autograd.Function instead")
-        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.data.__get__:
             return args[0].detach()
-        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.data.__set__:
             if (args[0].shape, args[0].dtype) != (args[1].shape, args[1].dtype):
                 raise TraceError("setting .data cannot change a shape or a dtype; rebind the attribute instead")
             args[0].detach().copy_(args[1].detach())

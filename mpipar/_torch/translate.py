@@ -122,7 +122,7 @@ class _Translator:
         (call, operands), self._open = self._open, None
         slot = self._with_writes(call, call.inputs, operands, call.written, has_effect=True)
         results = self._parts(slot, len(call.specs))
-        for inner, result in zip(node.args[1], results):  # type: ignore[arg-type]
+        for inner, result in zip(node.args[1], results):
             if self._traced[inner] is _SKIPPED:  # PyTorch's own hooks may have kept it
                 self._traced[inner] = result
         return results
@@ -230,7 +230,7 @@ def _is_write(node: Node) -> bool:
 
 def _is_same_tensor(node: Node) -> bool:
     """Whether a call gives its first operand back, as `contiguous` and `to` often do."""
-    first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None
+    first: Any = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None
     result = node.meta.get("val")
     if not _shares_memory(first, result) or "detach" in str(node.target) or obstacle(first) or obstacle(result):
         return False

@@ -71,7 +71,7 @@ def differs(before: Template, tree: Any) -> bool:
 @contextmanager
 def without_caches(twins: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Keep models of `transformers` from making a key/value cache, which only generation needs."""
-    configs = [vars(twin).get("config") for twin in twins]
+    configs: list[Any] = [vars(twin).get("config") for twin in twins]
     caching = [config for config in configs if getattr(config, "use_cache", False) is True]
     try:
         for config in caching:

@@ -46,10 +46,6 @@ class Module(Stateful):
     _input_dim: int | None = None
     """Of a linear layer, the dim of its `weight` that meets the input."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        _refuse_pytorch_member(name, value)
-        super().__setattr__(name, value)
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
@@ -192,8 +188,6 @@ def members(root: Module) -> Iterator[tuple[str, Any]]:
             return
         if isinstance(item, Module | Tensor):
             yield path, item
-        else:
-            _refuse_pytorch_member(path, item)
         inside = vars(item) if isinstance(item, Module) else item
         pairs = (
             inside.items() if isinstance(inside, dict) else enumerate(item) if isinstance(item, list | tuple) else ()
@@ -204,12 +198,6 @@ def members(root: Module) -> Iterator[tuple[str, Any]]:
     wrapped: list[Module] = []
     found = list(visit("", unwrapped(root), (), None))
     return visit("", unwrapped(root), (), {id(item) for _, item in found}) if wrapped else iter(found)
-
-
-def _refuse_pytorch_member(path: str, item: Any) -> None:
-    """Its parameters would never be trained or saved. A private attribute may hold one all the same."""
-    if "._" not in f".{path}":
-        refuse_pytorch(item, f"the attribute {path!r} of an mp.nn.Module", ("Module", "Parameter"))
 
 
 def _children(root: Module) -> Iterator[tuple[str, Module]]:

@@ -38,11 +38,14 @@ def test_only_python_blocks_are_taken_and_keep_their_lines():
 
 ONLY_PLAN = "architecture.md", "collectives.md", "halos.md", "parallelism.md", "sequences.md"
 """Their examples are dry runs, which are the same on any number of real ranks."""
+IN_ONE_PROCESS = (*ONLY_PLAN, "pytorch.md")  # importing PyTorch on many ranks is slow, and tests/pytorch does that
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[] if p.name in ONLY_PLAN else [pytest.mark.mpi]) for p in PAGES]
+    "page", [pytest.param(p, id=p.name, marks=[] if p.name in IN_ONE_PROCESS else [pytest.mark.mpi]) for p in PAGES]
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    if "import torch" in page.read_text():
+        pytest.importorskip("transformers.models.llama.modeling_llama")
     monkeypatch.chdir(session().world.share(tmp_path, "a folder for all ranks")[0])
     exec(compile(script_of(page.read_text()), str(page), "exec"), {"__name__": "__main__"})

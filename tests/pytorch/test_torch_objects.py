@@ -9,13 +9,6 @@ from mpipar import nn
 torch = pytest.importorskip("torch")
 
 
-def in_a_list(module):
-    net = nn.Module()
-    net.blocks = []
-    net.blocks.append(module)
-    return net
-
-
 CALLS = {
     "parallelize": lambda m, path: mp.parallelize(m, mp.make_mesh(dp=-1)),
     "shard_parameters": lambda m, path: mp.shard_parameters(m, "dp"),
@@ -29,9 +22,7 @@ CALLS = {
     "recompute": lambda m, path: mp.recompute(m),
     "microbatch": lambda m, path: mp.microbatch(m, 2, combine="sum"),
     "lora": lambda m, path: nn.lora(m, "**", 2, 2),
-    "child": lambda m, path: setattr(nn.Module(), "head", m),
-    "parameter": lambda m, path: setattr(nn.Module(), "weight", m.weight),
-    "child in a list": lambda m, path: in_a_list(m).parameters(),
+    "a parameter as an operand": lambda m, path: mp.ones(2) @ m.weight,
     "Sequential": lambda m, path: nn.Sequential(nn.ReLU(), m),
     "optimizer": lambda m, path: mp.optim.AdamW(m.parameters()),
     "group": lambda m, path: mp.optim.SGD([{"params": m.weight}]),
@@ -45,10 +36,11 @@ def test_the_error_names_from_torch(name, tmp_path):
         CALLS[name](torch.nn.Linear(2, 2), tmp_path / "run")
 
 
-def test_a_private_attribute_may_hold_a_pytorch_module():
-    layer = nn.Linear(2, 2)
-    layer._reference = torch.nn.Linear(2, 2)
-    assert list(layer.state_dict()) == ["weight", "bias"]
+def test_a_pytorch_child_that_is_given_a_tensor_names_from_torch():
+    net = nn.Module()
+    net.head = torch.nn.Linear(2, 2)
+    with pytest.raises(mp.DTypeError, match=r"linear cannot take a Tensor.*mp\.from_torch"):
+        net.head(mp.ones(2))
 
 
 def test_pytorchs_own_collate_function_makes_batches():

@@ -7,12 +7,14 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._ops import convolution, norms, pooling
-from mpipar._ops.assembly import diff, stack
+from mpipar._ops.assembly import diff
 from mpipar._ops.attention import attention
 from mpipar._ops.autocast import lowered
 from mpipar._ops.einsum import einsum, outer, tensordot
 from mpipar._ops.indexing import take_along_axis
 from mpipar._ops.products import grouped_matmul, matmul
+from mpipar._ops.recurrent import recurrent
+from mpipar._ops.resizing import interpolate
 from mpipar._ops.shapes import broadcast_to, concatenate
 from mpipar._tensor.state import assign_all
 from mpipar._tensor.tensor import Tensor
@@ -76,6 +78,10 @@ def _declare_sliding(dims: int) -> None:
     def _(x: Any, w: Any, bias: Any, stride: Any, padding: Any, output_padding: Any, groups: int, dilation: Any) -> Any:
         return _batched(transposed, dims, x, w, bias, stride, padding, output_padding, groups, dilation)
 
+    @rule(f"adaptive_avg_pool{dims}d")
+    def _(x: Any, sizes: Any) -> Tensor:
+        return _batched(getattr(pooling, f"adaptive_avg_pool{dims}d"), dims, x, sizes)
+
     @rule(f"max_pool{dims}d")
     def _(x: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Tensor:
         return _batched(largest, dims, x, size, stride or size, padding, dilation, ceil_mode)
@@ -109,23 +115,24 @@ def _convolution(
     )
 
 
-def _adaptive(x: Tensor, sizes: list[int], reduce: Callable[..., Tensor]) -> Tensor:
-    """Window i of n covers from floor(i / n) to ceil((i + 1) / n) of a dim."""
-    if set(sizes) == {1}:
-        return reduce(x, range(-len(sizes), 0), keepdims=True)
-    for dim, n in enumerate(sizes, x.ndim - len(sizes)):
-        length = x.shape[dim]
-        if length % n == 0:
-            x = reduce(x.reshape((*x.shape[:dim], n, length // n, *x.shape[dim + 1 :])), dim + 1)
-        else:
-            windows = [slice(i * length // n, -(-(i + 1) * length // n)) for i in range(n)]
-            x = stack([reduce(x[along(x, dim, window)], dim) for window in windows], dim)
-    return x
+def _resizing(mode: str, antialias: bool = False) -> Callable[..., Tensor]:
+    def resize(x: Tensor, size: Any, *rest: Any) -> Tensor:
+        corners, factors = rest if len(rest) == 2 else (None, *rest)
+        return interpolate(x, size, factors, mode, corners, antialias=antialias)
+
+    return resize
+
+
+def _recurrent(cell: str) -> Callable[..., Any]:
+    return lambda x, state, *rest: recurrent(cell, x, state if cell == "lstm" else [state], *rest)
 
 
 @rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(x: Tensor, sizes: list[int]) -> list[Tensor]:
-    """The maxima and their flat indices. Dims go from the last to the first, so that the first of equals wins."""
+    """The maxima and their flat indices. Dims go from the last to the first, so that the first of equals wins.
+
+    Window i of n covers from floor(i / n) to ceil((i + 1) / n) of a dim.
+    """
     lead = x.ndim - len(sizes)
     places = broadcast_to(np.arange(np.prod(x.shape[lead:])).reshape(x.shape[lead:]), x.shape)
     for dim, n in reversed([*enumerate(sizes, lead)]):
@@ -194,9 +201,15 @@ rules(
         "bilinear": lambda x, y, weight, bias=None: (
             einsum("...i,oij,...j->...o", x, weight, y) + (0 if bias is None else bias)
         ),
-        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d": lambda x, sizes: _adaptive(
-            x, sizes, Tensor.mean
-        ),
+        "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _resizing("nearest"),
+        " ".join(f"_upsample_nearest_exact{dims}d.vec" for dims in (1, 2, 3)): _resizing("nearest-exact"),
+        "upsample_linear1d.vec": _resizing("linear"),
+        "upsample_bilinear2d.vec": _resizing("bilinear"),
+        "upsample_trilinear3d.vec": _resizing("trilinear"),
+        "upsample_bicubic2d.vec": _resizing("bicubic"),
+        "_upsample_bilinear2d_aa.vec": _resizing("bilinear", antialias=True),
+        "_upsample_bicubic2d_aa.vec": _resizing("bicubic", antialias=True),
+        **{f"{cell}.input": _recurrent(cell) for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
         "layer_norm": lambda x, shape, weight=None, bias=None, eps=1e-5: _over_last(
             norms.layer_norm, x, shape, [weight, bias], eps
         ),

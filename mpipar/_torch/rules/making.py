@@ -55,7 +55,7 @@ rules(
         "zeros_like empty_like": lambda x, like: full_like(x, 0, like.dtype),
         "ones_like": lambda x, like: full_like(x, 1, like.dtype),
         "full_like": lambda x, number, like: full_like(x, number, like.dtype),
-        "eye": lambda *_, like: eye(*like.shape, dtype=like.dtype),
+        "eye": lambda *_, like: eye(like.shape[0], like.shape[1], dtype=like.dtype),
         "dropout": dropout,
         "rand": lambda *_, like: sampling.uniform(like.shape, dtype=like.dtype),
         "randn": lambda *_, like: sampling.normal(like.shape, dtype=like.dtype),
