@@ -143,7 +143,7 @@ class Eager(Partitioning):
             transfer.start(world.begin(digest, leg, _RESHARD_DEPTH))
             world.wait(transfer)
         except BaseException as error:
-            if transfer.calls_library and not isinstance(error, Exception):
+            if transfer.may_call_library and not isinstance(error, Error):  # a signal handler may raise anything
                 world.note_interrupt()
                 _kept_transfer.cache_clear()  # MPI may still write to their arrays
             raise

@@ -76,7 +76,8 @@ class Executable:
         except BaseException as error:
             if self.communicates and not isinstance(error, Exception):
                 _interrupted.append(storages)
-                world.note_interrupt()
+                if world.size > self._program.network.largest_direct_group:
+                    world.note_interrupt()
             elif self.communicates and failures != [error]:
                 world.abandon(error)
             raise

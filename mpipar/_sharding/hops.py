@@ -85,7 +85,7 @@ class Hops:
         self._ports_mine = seat == seat[me] % counts[host]
         self._is_even = counts.min() == counts.max()
         self._abroad = np.flatnonzero(seat == seat[me]) if self._is_even else self._all
-        self._most_partners = len(counts) * -(-counts.max() // counts.min())
+        self._most_partners = min(len(counts) * -(-counts.max() // counts.min()), len(ranks))
 
     def gather(self, sizes: np.ndarray) -> np.ndarray:
         """Give all members the pieces of these sizes. Returns where they start in the last buffer."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from mpipar._sharding.exchange import Exchange, exchanges
 from mpipar._sharding.leg import Leg
@@ -41,11 +41,8 @@ class Bucket:
     relays: tuple[tuple[Relay, ...], ...]
     """The rounds of the other legs, of which those that meet in the same groups travel as one."""
     scratch_bytes: int
-
-    @cached_property
-    def calls_library(self) -> bool:
-        """Whether any of its hops is a collective of MPI."""
-        return any(hop and hop.calls_library for chain in self.relays for round in chain for hop in round.hops)
+    may_call_library: bool
+    """Whether any rank may call a collective of MPI for it. This one may have only messages, which those wait for."""
 
 
 def is_packed(legs: tuple[Leg, ...], leg: Leg) -> bool:
@@ -76,4 +73,5 @@ def bucket(legs: tuple[Leg, ...], rank: int, network: Network) -> Bucket:
         for all_meetings, some in relayed.items()
     )
     scratch += sum(round.scratch_bytes for chain in relays for round in chain)
-    return Bucket(legs, rank, tuple(map(tuple, rounds.values())), relays, scratch)
+    is_large = any(x.grid.count(x.axes) > network.largest_direct_group for leg in legs for x in meetings(leg))
+    return Bucket(legs, rank, tuple(map(tuple, rounds.values())), relays, scratch, is_large)

@@ -42,8 +42,8 @@ class Transfer:
             )
             for plan in rounds
         ]
-        self._library = LibraryCalls(world, rounds, arrays) if bucket.calls_library else None
-        self.calls_library = bucket.calls_library
+        self._library = LibraryCalls(world, rounds, arrays) if bucket.may_call_library else None
+        self.may_call_library = bucket.may_call_library
         self._round = self._end = len(self._rounds)
         self._have_arrived, self._tag_limit = world.MPI.Request.Testall, world.tag_limit
 

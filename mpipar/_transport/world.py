@@ -20,6 +20,8 @@ from mpipar._transport.requests import Comparison, Requests
 _UNCOMPARED_CALLS = 512
 """Ranks compare their histories after this many calls at the latest, which bounds the journal."""
 
+_INTERRUPT = "going on after an interrupt in the middle of a call; to stop on a signal, use mp.io.StopSignal"
+
 _name_digest = lru_cache(maxsize=256)(text_digest)
 
 
@@ -108,14 +110,18 @@ class World(Member):
             self.wait(pending)
 
     def note_interrupt(self) -> None:
-        """Ranks stop at different places in a call, so their collectives would no longer pair up by order."""
+        """Ranks stop at different places in a call, so their collectives would no longer pair up by order.
+
+        A rank that has finished the call keeps its communicators. So this counts as a call, for the watchdog to see.
+        """
         for pending in self._library_transfers():
             del self.in_flight[pending]
             self._interrupted.append(pending)
         self.groups.retire_channels()
+        self.begin(_name_digest(_INTERRUPT), _INTERRUPT)
 
     def _library_transfers(self) -> list[Pending]:
-        return [pending for pending in self.in_flight if getattr(pending, "calls_library", False)]
+        return [pending for pending in self.in_flight if getattr(pending, "may_call_library", False)]
 
     def _compare(self, numbers: list[int], status: Status | None = None) -> tuple[list[int], list[int]]:
         """The extremes of `numbers`, once all ranks have arrived with the same history."""

@@ -162,6 +162,15 @@ def test_a_plan_shows_its_stages(monkeypatch):
     assert "by Isend among 4 between hosts, then Iallgather among 16:" in str(plan)
 
 
+def test_a_small_group_on_uneven_hosts_uses_messages(monkeypatch):
+    monkeypatch.setenv("MPIPAR_COLLECTIVES", "auto")
+    with mp.dry_run(6, machine=mp.Machine(hosts=2, ranks_per_host=5)):
+        mesh = mp.make_mesh(x=-1)
+        x = mp.zeros(60, mesh=mesh, placements=[mp.Shard(0)])
+        (gather,) = mp.jit(lambda x: mp.reshard(x, mesh, [mp.Replicate()])).plan(x).collectives
+    assert {stage.call for stage in gather.stages} == {"Isend"}
+
+
 @pytest.mark.parametrize(
     "make, words",
     [

@@ -63,6 +63,23 @@ BLOCKING_BEHIND_A_TICKET = """
         assert f(x, pending)[0].tolist() == [6] * 6
 """
 
+BLOCKING_WITH_A_MESSAGE_OWED = """
+    from mpipar._runtime.session import session
+    from mpipar._sharding.network import Network
+    session().network = Network(np.array([0, 0, 0, 1]), 2)  # as on hosts of 9 ranks and 1: the last has only messages
+    mesh, cut = mp.make_mesh(x=-1), [mp.Shard(0)]
+    comm = mesh.comm()
+
+    @mp.jit
+    def f(x, pending):
+        total = mp.reshard(pending, mesh, [mp.Replicate()])
+        return mp.local_map(comm.allreduce, [cut], cut, (4,))(x), total * 2
+
+    x, pending = mp.shard_tensor(np.ones(4), mesh, cut), mp.from_local(np.ones(3), mesh, [mp.Partial()], shape=(3,))
+    for _ in range(3):
+        assert [y.tolist() for y in f(x, pending)] == [[4] * 4, [8] * 3]
+"""
+
 AFTER_AN_INTERRUPT = """
     import signal
     x = mp.shard_tensor(np.arange(12.0), mp.make_mesh(x=-1), [mp.Shard(0)])
@@ -94,13 +111,38 @@ AFTER_RUNNING_OUT = """
 
 @pytest.mark.parametrize(
     "ranks, source",
-    [(6, BLOCKING_BEHIND_A_TICKET), (3, AFTER_AN_INTERRUPT), (3, AFTER_RUNNING_OUT)],
-    ids=["blocking local_map", "interrupt", "no communicators"],
+    [(6, BLOCKING_BEHIND_A_TICKET), (4, BLOCKING_WITH_A_MESSAGE_OWED), (3, AFTER_AN_INTERRUPT), (3, AFTER_RUNNING_OUT)],
+    ids=["blocking local_map", "owed message", "interrupt", "no communicators"],
 )
 def test_no_ticket_holds_up_its_channel_for_ever(ranks, source, tmp_path):
     settings = {"MPIR_CVAR_NUM_CLIQUES": ranks // 3, "MPIPAR_COLLECTIVES": "mpi", "MPIPAR_TIMEOUT": 10}
     job = run_script(ranks, tmp_path, source, **settings)
     assert job.returncode == 0, job.stderr
+
+
+INTERRUPTED_ON_ONE_RANK = """
+    import contextlib, signal
+    first = mp.ProcessMesh([0], ["stage"])
+
+    @mp.jit
+    def long_on_the_first(x):
+        many = mp.ones((100_000, 7), mesh=first) * mp.reshard(x, first, [mp.Replicate()])
+        return mp.scan(lambda c, _: (mp.sin(c), None), many, None, length=10_000)[0]
+
+    x.numpy()
+    signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    pids = mesh.comm().allgather(os.getpid())
+    with contextlib.suppress(KeyboardInterrupt):
+        long_on_the_first(x)
+        time.sleep(0.5)
+        os.kill(pids[0], signal.SIGUSR2)
+    mp.cumsum(x).numpy()
+"""
+
+
+def test_an_interrupt_of_a_call_that_others_have_finished_is_reported(tmp_path):
+    job = run_watched(2, tmp_path, INTERRUPTED_ON_ONE_RANK, MPIPAR_COLLECTIVES="mpi", MPIPAR_TIMEOUT=10)
+    assert_one_message(job, "ranks disagree", "rank 0: going on after an interrupt", "StopSignal", "rank 1:")
 
 
 def test_a_bad_setting_is_refused(tmp_path):
