@@ -64,6 +64,7 @@ def _traced(
 ) -> tuple[list[Value], list[Value], list[Value]]:
     """The operands before and after the call, and its results."""
     probe = Trace(None)
+    probe.transcript = None  # as in a dry run: arrays keep no data here, so they cannot be constants of a graph
     operands = [probe.placeholder(t.laid_out(replicated(probe.grid, t.ndim))) for t in types]
     tensors, returned = list(map(wrap, operands)), list[Any]()
     with probe.recording(stage=None, taping=False):

@@ -115,3 +115,9 @@ def test_second_derivatives_and_empty_batches():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(IMAGES)
+
+
+def test_a_strategy_cuts_the_result_alike():
+    with mp.dry_run(6):
+        resized = mp.interpolate.shard(((1, 1, 2, 3),))(mp.ones((2, 4, 6, 6)), (12, 9), mode="bilinear")
+        assert resized.local_slices[2:] == (slice(0, 6), slice(0, 3))

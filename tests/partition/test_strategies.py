@@ -130,12 +130,12 @@ def test_a_users_composition_may_close_over_state():
 
 
 def test_every_operator_of_one_or_two_tensors_takes_a_strategy():
-    tried = 0
+    tried, others = 0, ("matmul", "dot", "tensordot", "outer", "bincount", "interpolate")
     with mp.dry_run(6):
         for name, operator in vars(mp).items():
             if isinstance(operator, mp.Operator):
                 needed = [p.name for p in inspect.signature(operator).parameters.values() if p.default is p.empty]
-                if needed in (["x"], ["x", "y"]) and name not in ("matmul", "dot", "tensordot", "outer", "bincount"):
+                if needed in (["x"], ["x", "y"]) and name not in others:
                     operands = [mp.ones((4, 5), mp.int32)] * len(needed)
                     result, plain = operator.shard(((2, 3),) * len(needed))(*operands), operator(*operands)
                     assert (result.shape, result.dtype) == (plain.shape, plain.dtype), name
@@ -267,3 +267,11 @@ def test_a_composition_is_traced_once_for_all_its_strategies():
         for strategy in ((4, 1),), ((2, 2),), ((4, 1),):
             double.shard(strategy)(mp.ones((4, 4)))
     assert len(calls) == 1 + 3
+
+
+def test_a_composition_may_hold_an_array():
+    weights = distinct(4)
+    scale = mp.Operator(lambda x: x * weights)
+    close(scale.shard(((1, 1),))(mp.ones((2, 4), mp.float64)), np.tile(weights, (2, 1)))
+    with mp.dry_run(4):
+        assert cuts_of(scale.shard(((2, 2),))(mp.ones((2, 4)))) == (2, 2)
