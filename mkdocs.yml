@@ -41,6 +41,7 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
+  - pytorch.md
   - Guides:
       - parallelism.md
       - halos.md
@@ -51,6 +52,7 @@ nav:
       - operators.md
       - strategies.md
       - precision.md
+      - training.md
       - data.md
       - checkpoints.md
       - gpt.md

@@ -59,11 +59,6 @@ class _Translator:
 
     def constant(self, x: torch.Tensor) -> Traced:
         """A real tensor that the code reached."""
-        if x.requires_grad:
-            raise TraceError(
-                f"the imported module uses a PyTorch tensor of shape {tuple(x.shape)} that requires a gradient and is "
-                "none of its parameters; register it in the module, or pass it as an argument"
-            )
         self._constants.append(Traced(self._builder.add(functools.partial(as_tensor, as_array(x).copy()))))
         return self._constants[-1]
 
@@ -127,7 +122,7 @@ class _Translator:
         (call, operands), self._open = self._open, None
         slot = self._with_writes(call, call.inputs, operands, call.written, has_effect=True)
         results = self._parts(slot, len(call.specs))
-        for inner, result in zip(node.args[1], results):  # type: ignore[arg-type]
+        for inner, result in zip(node.args[1], results):
             if self._traced[inner] is _SKIPPED:  # PyTorch's own hooks may have kept it
                 self._traced[inner] = result
         return results
@@ -235,7 +230,7 @@ def _is_write(node: Node) -> bool:
 
 def _is_same_tensor(node: Node) -> bool:
     """Whether a call gives its first operand back, as `contiguous` and `to` often do."""
-    first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None
+    first: Any = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None
     result = node.meta.get("val")
     if not _shares_memory(first, result) or "detach" in str(node.target) or obstacle(first) or obstacle(result):
         return False
