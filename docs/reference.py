@@ -47,7 +47,8 @@ def is_declared_at_run_time(member):
 def markdown(title, members):
     """A page."""
     lines = [f"# {title}", ""]
-    lines += [f"::: {path}\n" for path, member in members if not is_declared_at_run_time(member)]
+    options = "    options:\n      inherited_members: [generate]\n" if title == "Models" else ""
+    lines += [f"::: {path}\n{options}" for path, member in members if not is_declared_at_run_time(member)]
     if short := [(path, member) for path, member in members if is_declared_at_run_time(member)]:
         lines += ["## Element-wise operators", "", "| Operator | Result |", "|---|---|"]
         for path, member in short:

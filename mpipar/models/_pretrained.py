@@ -14,13 +14,12 @@ from mpipar._tensor.world import rank
 from mpipar._transforms.gradients import no_grad
 from mpipar.io._blocks import CheckedReader, Stored
 from mpipar.io._checkpoint import check_fit, install
-from mpipar.io._errors import FormatError, MissingFileError, listed
-from mpipar.io._hub import model_folder, read_json, write_into
+from mpipar.io._errors import FormatError, listed
+from mpipar.io._hub import INDEX, WEIGHTS, weight_files, write_into
 from mpipar.io._safetensors import CHECKSUMS, Entry, read_header, write_file
 from mpipar.io._together import PathLike, by_rank_zero, together
 from mpipar.models._config import CONFIG
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 _COMPARED_BYTES = 1 << 24
 
@@ -92,7 +91,7 @@ class WeightFiles:
         self._arrays: dict[str, Stored] = {}
         self._paths: dict[str, Path] = {}
         named = config.get("transformers_weights")
-        self._folder, paths = _weight_files(name_or_folder, [named] if named else [_WEIGHTS, _INDEX])
+        self._folder, paths = weight_files(name_or_folder, [named] if named else [WEIGHTS, INDEX])
         with together(f"read {self._folder}"):
             unused = [key for path in paths for key in self._add(path)]
         if unused and rank() == 0:
@@ -153,25 +152,6 @@ class WeightFiles:
         install(new)
 
 
-def _weight_files(name_or_folder: PathLike, candidates: list[str]) -> tuple[Path, list[Path]]:
-    """The folder, and the first of `candidates` that it has or, if that is an index, the files that it lists."""
-    folder = model_folder(name_or_folder, candidates)
-    with together(f"read {folder}"):
-        first = next((folder / name for name in candidates if (folder / name).exists()), None)
-        if first is None:
-            raise MissingFileError(
-                f"there is no {candidates[0]} in {folder}; convert pickled weights, which are never opened"
-            )
-        if first.suffix != ".json":
-            return folder, [first]
-        weight_map = read_json(first).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map:
-            raise FormatError(f"{first} is damaged: it has no weight_map")
-    names = sorted({Path(str(name)).name for name in weight_map.values()})
-    folder = model_folder(name_or_folder, names)
-    return folder, [folder / name for name in names]
-
-
 def save_folder(folder: PathLike, config: str, state: Mapping[str, Tensor], naming: Naming) -> None:
     """Write a model's `state_dict`, and the text of its config.json."""
     with no_grad():
@@ -179,4 +159,4 @@ def save_folder(folder: PathLike, config: str, state: Mapping[str, Tensor], nami
             Entry(x.T if is_transposed else x, key if key == _HEAD else naming.prefix + key, shape, column)
             for x, key, shape, column, is_transposed in _weights(state, naming)
         ]
-    write_file(write_into(folder, CONFIG, config) / _WEIGHTS, entries, {"format": "pt"})
+    write_file(write_into(folder, CONFIG, config) / WEIGHTS, entries, {"format": "pt"})

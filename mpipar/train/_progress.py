@@ -31,7 +31,9 @@ class Progress:
         self._log = mp.io.StepLog(args.log, keep=done)
 
         before = f", held-out loss {held_out_loss():.3f} at the start" if args.pretrained else ""
-        mp.print(f"Training {model} on {mesh} from step {done + 1}{before}")
+        trained = sum(parameter.size for parameter in model.parameters() if parameter.requires_grad)
+        size = f"{trained:,} parameters{' in adapters' if args.lora else ''}"
+        mp.print(f"Training {type(model).__name__}({size}) on {mesh} from step {done + 1}{before}")
         self._began = time.perf_counter()
         self._bar = tqdm(initial=done, total=args.steps, disable=mp.rank() > 0, file=sys.stdout)
         self._profile = ExitStack()
