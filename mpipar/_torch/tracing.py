@@ -94,6 +94,7 @@ class _Tracer:
             stack.enter_context(torch.set_grad_enabled(now.taping))
             stack.enter_context(torch.autocast("cpu", cast and their_dtype(cast), cast is not None, False))
             stack.enter_context(torch.fx.traceback.preserve_node_meta())
+            stack.enter_context(mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True))
             stack.enter_context(mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
             printed = stack.enter_context(redirect_stderr(io.StringIO()))  # on an error, PyTorch prints all the graph
             try:

@@ -63,7 +63,7 @@ def _text(node: _Node, known: Grid | None) -> str:
     entries |= {name: getattr(x, "__name__", type(x).__name__) for name, x in functions.items()}
     order = {name: index for index, name in enumerate(vars(item))}
     lines = _folded(sorted(entries.items(), key=lambda entry: order.get(entry[0].partition(".")[0], len(order))))
-    body = "\n".join([", ".join(settings)] * bool(settings) + lines)
+    body = "\n".join(lines)  # without settings, since a layer's own number would keep equal layers from being folded
     return f"{type(item).__name__}(\n{textwrap.indent(body, '  ')}\n){place}"
 
 
