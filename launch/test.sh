@@ -24,6 +24,7 @@ none_selected=5
 for world in "${worlds[@]}"; do
   read -r ranks hosts collectives marks <<<"$world"
   pytest=("$python" -m pytest -q --no-summary --only-mpi -m "$marks" -p no:cacheprovider "$@")
+  ((ranks == 3)) || pytest+=(--ignore tests/pytorch) # every rank takes seconds to import PyTorch
   echo "== $ranks ranks, $hosts hosts, $collectives collectives"
   export MPIR_CVAR_NUM_CLIQUES=$hosts MPIPAR_COLLECTIVES=$collectives
   timeout 900 "${mpirun[@]}" -n 1 "${pytest[@]}" : -n $((ranks - 1)) sh -c 'exec "$@" >/dev/null' sh "${pytest[@]}" |

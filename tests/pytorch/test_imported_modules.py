@@ -39,6 +39,7 @@ def test_importing_mpipar_leaves_pytorch_alone():
     subprocess.run([sys.executable, "-c", "import mpipar, sys; assert 'torch' not in sys.modules"], check=True)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["float64", "float16", "bfloat16", "int8", "uint16", "int64", "bool"])
 def test_tensors_go_both_ways(name):
     original = (torch.arange(12).reshape(3, 4).T * 1.37).to(getattr(torch, name))
