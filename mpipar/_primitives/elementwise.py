@@ -153,6 +153,7 @@ logistic = elementwise(
 )
 sin = _libm("sin", np.sin, lambda g, out, x: multiply(g, cos(x)))
 cos = _libm("cos", np.cos, lambda g, out, x: multiply(g, negative(sin(x))))
+arctan = _libm("arctan", np.arctan, lambda g, out, x: divide(g, add(multiply(x, x), 1)), c_name="atan")
 erf = elementwise(
     "erf",
     _erf,

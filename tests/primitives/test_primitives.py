@@ -98,6 +98,7 @@ BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "remain
 CASES = [
     *((getattr(e, name), {}, function, X) for name, function in UNARY.items()),
     *((getattr(e, name), {}, getattr(np, name), POSITIVE) for name in ("log", "log2", "log10", "log1p", "sqrt")),
+    (e.arctan, {}, np.arctan, X),
     *((getattr(e, name), {}, getattr(np, name), X, ROW) for name in BINARY),
     *(
         (getattr(e, name), {}, getattr(np, name), INTS, INTS[::-1] % 3)
