@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from mpipar._base.digest import array_digest, text_digest
@@ -24,6 +26,8 @@ from mpipar._torch.module import class_for
 from mpipar._transforms import objects, trees
 from mpipar.nn._module import Parameter
 
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
 
 def imported(module: Any) -> Mirror:
     """The mirror of a module and of all inside it."""
@@ -35,6 +39,7 @@ def imported(module: Any) -> Mirror:
     tensors = {path: item for path, item in found.items() if isinstance(item, torch.Tensor)}
     for path, item in found.items():
         _check(path or type(module).__name__, item)
+    _check_ties(module)
     values = _values({path: _initialized(path, x, originals) if x.is_meta else x for path, x in tensors.items()})
     trained = set(map(id, module.parameters()))
     memo: dict[int, Any] = {
@@ -84,6 +89,22 @@ def _check(path: str, item: Any) -> None:
     taken = [name for name in _state(item) if not is_mirrored(name)] if isinstance(item, torch.nn.Module) else []
     if taken:
         raise ArgumentError(f"{path} registers {taken[0]!r}, a name that mp.nn.Module uses itself; rename it")
+
+
+def _check_ties(module: torch.nn.Module) -> None:
+    """Two parameters with the same memory train as one in PyTorch, and their copies would not."""
+    by_storage: dict[int, list[tuple[str, torch.Tensor]]] = {}
+    for path, x in module.named_parameters():
+        if x.requires_grad and not x.is_meta:
+            by_storage.setdefault(x.untyped_storage().data_ptr(), []).append((path, x))
+    for group in by_storage.values():
+        arrays = [(path, x.detach().view(_BITS[x.element_size()]).numpy()) for path, x in group if x.is_cpu]
+        for (first, a), (second, b) in itertools.combinations(arrays, 2):
+            if np.shares_memory(a, b):
+                raise ArgumentError(
+                    f"{first} and {second} are two parameters with the same memory; use one Parameter in both places, "
+                    "and transpose it in forward if need be"
+                )
 
 
 def _initialized(path: str, x: torch.Tensor, modules: dict[str, torch.nn.Module]) -> torch.Tensor:
