@@ -28,10 +28,12 @@ def translated(
     """`function(*args, **kwargs)`, where `function` is shown PyTorch tensors for Tensors, and twins for mirrors."""
     with trees.substituted((args, kwargs), _as_tensor_if_array) as (args, kwargs):
         signature = Signature(function, args, kwargs)
-    found = traces.pop(signature.key, None)
+    found, is_reusable = traces.pop(signature.key, None), True
     if found is None:
         with turn, listening(None):
             found = trace(function, signature)
+            # Only tracing changes objects other than modules, so a call that does so must be traced each time.
+            is_reusable = Signature(function, *signature.arguments.filled(signature.found)).key == signature.key
         if len(traces) == _KEPT:
             del traces[next(iter(traces))]
             warnings.warn(
@@ -39,7 +41,7 @@ def translated(
                 "keep numbers that change in tensors",
                 stacklevel=4,
             )
-    traces[signature.key] = found
+    traces[signature.key if is_reusable else object()] = found
     apply = functools.partial(with_backward, functools.partial(translated, traces=found.inner))
     values = [*signature.found, *found.program(*signature.found, apply)]
     for position, name, new in found.attributes:
