@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
 from mpipar._ir.context import now
 from mpipar._tensor.operands import as_tensor
@@ -26,6 +27,7 @@ _IRRELEVANT = {
     *("cudnn_enable", "cudnn_enabled", "sparse", "sparse_grad", "stable", "sorted", "generator", "out"),
 }
 """Options that do not change a result, or for which what mpipar does is always allowed."""
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
 class Call:
@@ -72,9 +74,18 @@ class Call:
             if not (name in accepted or name in _IRRELEVANT or is_result_dtype or x == self._defaults[name]):
                 return None
         options = {name: x for name, x in options.items() if name in accepted}
-        return rule, Operation(
-            self.op, rule.function, required, options | ({"like": like} if "like" in accepted else {}), like
-        )
+        options |= {"like": like} if "like" in accepted else {}
+        return rule, Operation(self.op, rule.function, required, options, like, self._operand_dtype())
+
+    def _operand_dtype(self) -> Any:
+        """The dtype to which PyTorch promotes all operands, where our own promotion would give other values."""
+        traced = [x.meta.get("val") for x in self.operands]
+        if not all(isinstance(x, torch.Tensor) for x in (self.result, *traced)):
+            return None
+        if self.name in _COMPARISONS and len(traced) == 2:  # a float64 scalar is rounded to float32, for instance
+            return our_dtype(torch.result_type(*traced))
+        is_double = torch.Tag.pointwise in self.op.tags and self.result.dtype == torch.float64  # the default dtype
+        return dtypes.float64 if is_double and not any(x.is_floating_point() for x in traced) else None
 
     def decomposed(self) -> torch.fx.GraphModule | None:
         """The graph of simpler operators that PyTorch has for this call, from its operands to a list of its results."""
@@ -111,9 +122,12 @@ class Operation:
     args: list[Any]
     kwargs: dict[str, Any]
     like: Any
+    operand_dtype: Any
 
     def __call__(self, *operands: Any, **changes: Any) -> Any:
         """Apply the rule. `changes` replace fields of the result's Spec."""
+        if self.operand_dtype is not None:
+            operands = tuple(x.astype(self.operand_dtype) for x in operands)
         kwargs = {name: _filled(x, operands, our_dtype) if name != "like" else x for name, x in self.kwargs.items()}
         result = self.function(*_filled(self.args, operands, our_dtype), **kwargs)
         if isinstance(self.like, list):
@@ -144,7 +158,7 @@ def _filled(argument: Any, operands: Sequence[Any], dtype: Callable[[torch.dtype
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "pow", "and_", "or_"
 ON_NUMBERS: dict[Any, Callable[..., Any]] = {
-    **{vars(operator)[name]: vars(operator)[name] for name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge")},
+    **{vars(operator)[name]: vars(operator)[name] for name in (*_ARITHMETIC, *_COMPARISONS)},
     torch.sym_float: lambda x: as_tensor(x).astype("float64"),
     torch.sym_not: operator.invert,
 }

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from mpipar._base.digest import array_digest
 from mpipar._base.location import is_library_file
 from mpipar._ir.context import now
 from mpipar._tensor.tensor import Tensor
-from mpipar._torch.mirror import Mirror, attributes, is_layer
+from mpipar._torch.mirror import Mirror, attributes, is_layer, is_mirrored
 from mpipar._transforms import objects, trees, variables
 from mpipar._transforms.wrappers import unwrapped
 from mpipar.nn._module import Module
@@ -83,6 +84,7 @@ class Signature:
     Attributes:
         found: Its tensors and modules, each once. Arguments come first.
         arguments: The positional ones and the keywords.
+        passed: How many of `found` are among those.
         state: For the position of each mirror, its attributes.
         generators: The random generators of Python and NumPy among the settings.
         key: Equal for calls that can share a trace.
@@ -93,8 +95,9 @@ class Signature:
         self.generators: list[Any] = []
         self._positions: dict[int, At] = {}
         self._settings: dict[int, tuple[int, Any]] = {}
-        self._parts: list[Any] = [function, now.taping, now.autocast]
+        self._parts: list[Any] = [function, now.taping, now.autocast, torch.get_default_dtype()]
         self.arguments = self._template((args, kwargs))
+        self.passed = len(self.found)
         self.state: dict[int, dict[str, Template]] = {}
         for position, item in enumerate(self.found):  # which grows meanwhile
             if isinstance(item, Tensor):
@@ -111,7 +114,7 @@ class Signature:
         is_alike = not (twin._forward_hooks or twin._forward_pre_hooks or "forward" in vars(twin))
         self._parts += [type(twin) if is_alike else _Same(twin), mirror.training, is_called_out(item)]
         first = self._positions.setdefault(id(twin), At(position))  # it may be held both with a wrapper and without
-        self._parts += [first.position, self._frozen(mirror._methods)]
+        self._parts += [first.position, self._frozen(mirror._methods), self._frozen(type(twin))]
         if first.position == position:
             self.state[position] = {name: self._template(x) for name, x in attributes(mirror).items()}
             self._parts.append(tuple(self.state[position]))
@@ -145,15 +148,18 @@ class Signature:
         if isinstance(item, np.ndarray):
             return np.ndarray, array_digest(item) if item.dtype != object else _Same(item)
         if isinstance(item, torch.Tensor):
-            return _Same(item), item._version
+            is_small = type(item) is torch.Tensor and item.numel() <= _LARGE and not (item.is_meta or item.is_sparse)
+            return _Same(item), item._version, is_small and repr(item.tolist())  # `.data` has no version
         if isinstance(item, torch.nn.Module):  # one that was not imported, whose tensors are constants of the trace
-            return _Same(item), item.training, *map(self._frozen, (*item.parameters(), *item.buffers()))
+            plain = [x for name, x in vars(item).items() if is_mirrored(name)]
+            held = *item.parameters(False), *item.buffers(False), *item.children(), *plain, type(item)
+            return _Same(item), item.training, *map(self._frozen, held)
         if isinstance(item, set | frozenset):
             return frozenset(item)
         if isinstance(item, objects.CONTAINERS) and len(item) > _LARGE:
             return _Same(item), len(item)
         parts = {} if is_dynamic(item) else _parts_of(item)
-        is_value = type(item) in objects.CONTAINERS or trees.is_record(item)
+        is_value = type(item) in (*objects.CONTAINERS, types.MethodType) or trees.is_record(item)
         return type(item) if is_value else _Same(item), *((key, self._frozen(x)) for key, x in parts.items())
 
 
@@ -170,13 +176,38 @@ def _parts_of(item: Any) -> dict[Any, Any]:
         return trees.items(item)
     if isinstance(item, functools.partial):
         return {"function": item.func, "args": item.args, "keywords": item.keywords}
+    if isinstance(item, types.MethodType):
+        return {"function": item.__func__, "object": item.__self__}
+    if isinstance(item, type):
+        bases = [base for base in item.__mro__ if _is_users(sys.modules.get(base.__module__))]
+        names = [name for base in bases for name in vars(base) if name == "__call__" or not name.startswith("__")]
+        return {(name, at): x for name in names for at, x in enumerate(objects.methods(item, name))}
     if not isinstance(item, types.FunctionType):
-        return {name: getattr(item, name) for name in objects.fields(item)}
+        return {name: getattr(item, name) for name in objects.fields(item)} | {"__class__": type(item)}
     if is_library_file(item.__code__.co_filename):
         return {}
     named = [name for name, is_global in variables.uses(item.__code__) if is_global and name in item.__globals__]
     cells = {at: cell.cell_contents for at, cell in enumerate(item.__closure__ or ()) if cell != _EMPTY_CELL}
-    return {name: item.__globals__[name] for name in named} | cells
+    parts: dict[Any, Any] = {name: item.__globals__[name] for name in named} | cells
+    for module in (modules := [x for x in parts.values() if _is_users(x)]):  # as in `settings.SCALE`
+        for name in _names(item.__code__):
+            if name in vars(module) and (module, name) not in parts:
+                parts[module, name] = x = vars(module)[name]
+                modules += [x] if _is_users(x) else []
+    return parts
+
+
+def _is_users(item: Any) -> bool:
+    """Whether `item` is a Python module that is not installed."""
+    if not isinstance(item, types.ModuleType):
+        return False
+    file = vars(item).get("__file__")
+    return not is_library_file(file) if file else item.__name__ == "__main__"
+
+
+def _names(code: types.CodeType) -> list[str]:
+    """The attributes and globals that a function, or one inside it, names."""
+    return [*code.co_names, *(name for x in code.co_consts if isinstance(x, types.CodeType) for name in _names(x))]
 
 
 _LEAF = template_of(0).structure

@@ -19,7 +19,7 @@ from mpipar._torch.callouts import UnknownResultError
 from mpipar._torch.kinds import Spec, empty, their_dtype
 from mpipar._torch.marking import Marker
 from mpipar._torch.mirror import Mirror
-from mpipar._torch.pitfalls import Watch, refusing_draws
+from mpipar._torch.pitfalls import watching
 from mpipar._torch.program import Program
 from mpipar._torch.signature import At, Signature, Template, template_of
 from mpipar._torch.simplify import simplify_attention
@@ -104,7 +104,8 @@ class _Tracer:
                 raise _explained(error) from error
         sys.stderr.write(printed.getvalue())
         simplify_attention(exported.graph_module)
-        return Traced(translate(exported, positions, len(found) + 1, self._marker.callouts), *self._templates)
+        program = translate(exported, positions, len(found) + 1, self._signature.passed, self._marker.callouts)
+        return Traced(program, *self._templates)
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         signature, remaining = self._signature, iter(tensors)
@@ -124,7 +125,8 @@ class _Tracer:
             stack.enter_context(
                 self._marker.marking(dressed.values(), args[0] if self._function is call_twin else None)
             )
-            with refusing_draws(signature.generators), Watch():
+            state = [x for x in shown[signature.passed :] if isinstance(x, torch.Tensor)]
+            with watching(state, signature.generators):
                 result = self._function(*args, **kwargs)
             attributes = [
                 (position, name, None if x is DELETED else self._output(x, f"{type(each.twin).__name__}.{name}"))
@@ -132,6 +134,9 @@ class _Tracer:
                 for name, x in each.changes().items()
             ]
         changed = {key: self._output(x, "an argument") for key, x in containers.items() if differs(before[key], x)}
+        for x in state:  # a buffer keeps no history, so where one was written the result is the value itself
+            if x._version and x.grad_fn is not None:
+                del self._positions[id(x)]
         self._templates = self._output(result, "its result"), attributes, changed
         states = [template for state in signature.state.values() for template in state.values()]
         for leaf in {id(x): x for template in (signature.arguments, *states) for x in template.leaves}.values():

@@ -18,6 +18,7 @@ from mpipar._torch.aliases import Builder, Traced
 from mpipar._torch.callouts import ENTER, LEAVE, CallOut
 from mpipar._torch.kinds import obstacle, our_dtype
 from mpipar._torch.operations import ON_NUMBERS, Call
+from mpipar._torch.pitfalls import UNSHARES
 from mpipar._torch.program import Program, Slot
 from mpipar._torch.rules.shapes import PARTS, put_back_for
 from mpipar._torch.sources import node_line
@@ -27,13 +28,17 @@ _SKIPPED = Traced(-1)
 
 
 def translate(
-    exported: torch.export.ExportedProgram, positions: Sequence[Slot], inputs: int, callouts: Sequence[CallOut]
+    exported: torch.export.ExportedProgram,
+    positions: Sequence[Slot],
+    inputs: int,
+    arguments: int,
+    callouts: Sequence[CallOut],
 ) -> Program:
-    """The program of a graph whose inputs are at `positions` among the program's `inputs`."""
+    """The program of a graph whose inputs are at `positions` among the program's `inputs`, `arguments` first."""
     translator, remaining, operands = _Translator(inputs, callouts), iter(positions), []
     for spec in exported.graph_signature.input_specs:
         if spec.kind is torch.export.graph_signature.InputKind.USER_INPUT:
-            operands.append(Traced(slot := next(remaining), source=slot))
+            operands.append(Traced(slot := next(remaining), source=slot, is_argument=slot < arguments))
         else:
             operands.append(translator.constant(exported.constants[spec.target]))
     outputs = translator.inlined(exported.graph_module, operands)
@@ -99,6 +104,8 @@ class _Translator:
                 return self.inlined(args[1], args[2:])
         if target is torch.ops.higher_order.wrap_with_autocast:  # the dtypes of each call show what it does
             return self.inlined(args[4], args[5:])
+        if node.meta.get("custom", {}).get(UNSHARES) and self._open is None:
+            self._builder.unshare(args[0])
         if target is ENTER:
             self._open = self._callouts[args[1]], self._usable(args[0])
         elif target is LEAVE:
@@ -172,12 +179,15 @@ class _Translator:
         builder, result = self._builder, call.result
         if call.name in PARTS:
             pieces = PARTS[call.name](call.arguments["dim"], result)
-            return [builder.view(take, operands[:1], put_back, False) for take, put_back in pieces]
+            return [builder.view(take, operands[:1], inverse, False) for take, inverse in pieces]
         if (found := call.rule()) is None:
             return self._decomposed(call, operands)
         rule, operation = found
-        if call.written is None and operands and _shares_memory(result, call.operands[0].meta["val"]):
-            return builder.view(operation, operands, put_back_for(call.name, call.arguments), call.name == "detach")
+        is_view = call.written is None and operands and _shares_memory(result, call.operands[0].meta["val"])
+        if is_view and not _is_literal(call.op):
+            is_moving = any(not isinstance(x.meta["val"], torch.Tensor) for x in call.operands)  # as `x[y.argmax()]` is
+            put_back = None if is_moving else put_back_for(call.name, call.arguments)
+            return builder.view(operation, operands, put_back, call.name == "detach")
         written = [call.arguments[name].position for name in rule.writes(call.arguments)]
         slot = self._with_writes(operation, (), operands, written, rule.is_check)
         return self._parts(slot, len(result)) if isinstance(result, list | tuple) else Traced(slot)
@@ -205,7 +215,10 @@ class _Translator:
         is_several = isinstance(call.result, list | tuple)
         for at, result in enumerate(call.result if is_several else [call.result]):
             if outputs[at] is not None and not any(_shares_memory(result, x.meta["val"]) for x in call.operands):
-                outputs[at] = Traced(self._builder.read(outputs[at]))  # it may be a view where the original is none
+                slot = self._builder.read(outputs[at])  # it may be a view where the original is none
+                if _autocast(call) is not None and isinstance(result, torch.Tensor):  # it was decomposed without
+                    slot = self._builder.add(operator.methodcaller("astype", our_dtype(result.dtype)), slot)
+                outputs[at] = Traced(slot)
         return outputs if is_several else outputs[0]
 
     def _lacking(self, what: str) -> Traced:
@@ -228,13 +241,22 @@ def _is_write(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def _is_literal(op: Any) -> bool:
+    """Whether this is `torch.tensor([...])`, which makes a new tensor in each call, though it is traced as a view."""
+    return "lift_fresh" in str(op)
+
+
 def _is_same_tensor(node: Node) -> bool:
     """Whether a call gives its first operand back, as `contiguous` and `to` often do."""
     first: Any = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None
     result = node.meta.get("val")
-    if not _shares_memory(first, result) or "detach" in str(node.target) or obstacle(first) or obstacle(result):
+    if node.target is torch.ops.aten.dropout.default and not (node.args[1] and node.args[2]):  # it is traced as a copy
+        return True
+    if not _shares_memory(first, result) or "detach" in str(node.target) or _is_literal(node.target):
         return False
-    return len({(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in (first, result)}) == 1
+    if obstacle(first) or obstacle(result):
+        return False
+    return len({(x.shape, x.stride(), str(x.storage_offset()), x.dtype) for x in (first, result)}) == 1
 
 
 def _autocast(call: Call) -> Any:

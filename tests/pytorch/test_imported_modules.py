@@ -5,6 +5,7 @@ import gc
 import random
 import subprocess
 import sys
+import types
 import weakref
 from dataclasses import dataclass
 
@@ -132,6 +133,64 @@ def test_a_trace_serves_until_something_that_it_read_changes(run, monkeypatch):
         assert [call(mp.ones(())).item() for _ in range(2)] == [expected] * 2
         assert len(exports) == count
     close(call(mp.ones(3)), [115] * 3)
+
+
+@both_ways
+def test_data_and_buffers_that_are_written_in_place_pass_gradients_on(run):
+    def forward(self, x):
+        x += self.weight
+        return x, self.last.copy_(x[0] * self.weight)
+
+    module, x = Calling(forward, weight=nn.Parameter(torch.randn(4)), last=torch.zeros(4)), torch.randn(5, 4)
+    model = mp.from_torch(module)
+    run(lambda x: sum(y.sum() for y in model(x)).backward())(mp.tensor(x))
+    sum(y.sum() for y in module(x)).backward()
+    close(model.weight.grad, values(module.weight.grad))
+
+
+def test_inference_mode_inside_a_module_stops_gradients():
+    def forward(self, x):
+        with torch.inference_mode():
+            target = self.net(x)
+        return self.net(x * 2) - target
+
+    check_module(Calling(forward, net=nn.Linear(4, 3)), torch.randn(5, 4))
+
+
+def test_settings_in_classes_python_modules_and_bound_methods_are_followed():
+    class Scaled(torch.autograd.Function):
+        strength = 1
+
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * Scaled.strength
+
+    settings, outside, constant = types.ModuleType("settings"), nn.LeakyReLU(1), torch.ones(())
+    settings.__file__, settings.gain, slope = __file__, 1, outside.forward
+    model = mp.from_torch(Calling(lambda _, x: Scaled.apply(slope(x)) * settings.gain * constant))
+    changes = [
+        (lambda: None, 1),
+        (lambda: setattr(Scaled, "strength", 2), 2),
+        (lambda: setattr(settings, "gain", 3), 6),
+        (lambda: setattr(outside, "negative_slope", 5), 30),
+        (lambda: constant.data.fill_(7), 210),
+    ]
+    for change, expected in changes:
+        change()
+        assert mp.grad(model)(-mp.ones(())).item() == expected
+
+
+def test_an_object_that_forward_changes_is_changed_by_every_call():
+    def forward(self, x):
+        self.turn.x = not self.turn.x
+        return x * self.turn.x
+
+    model = mp.from_torch(Calling(forward, turn=Box(False)))
+    assert [model(mp.ones(())).item() for _ in range(4)] == [1, 0, 1, 0]
 
 
 def test_closures_follow_the_copy_and_deep_copies_are_independent():
@@ -376,6 +435,10 @@ def stage_with_a_setting(self, x):
         (lambda self, x: torch.autograd.grad(self.inner(x).sum(), x), "mp.grad"),
         (lambda self, x: (x * self.weight).register_hook(lambda g: -g), "hook of a tensor"),
         (lambda _, x: x @ x[:2], "PyTorch raised a RuntimeError at .*test_imported_modules.py"),
+        (lambda self, x: x * self.weight.requires_grad_(False), "changes requires_grad"),
+        (lambda self, x: x if self.weight.grad is None else -x, "reads the .grad"),
+        (lambda self, x: setattr(self.weight, "original", x * 1), "keeps a tensor in .original"),
+        (lambda _, x: [torch.manual_seed(0), torch.rand(3)][1], "mp.random.seed"),
         (stage_with_a_setting, "sets 'gain'"),
         (lambda self, x: self.inner(x) + self.inner.kept, "let it return the tensor"),
     ],
@@ -391,7 +454,10 @@ def test_what_cannot_be_traced_is_refused(forward, message):
 def test_what_cannot_be_imported_is_refused():
     hooked = nn.Linear(2, 2)
     hooked.register_full_backward_hook(lambda *_: None)
+    tied = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 3))
+    tied[1].weight = nn.Parameter(tied[0].weight.T)
     for module, message in (
+        (tied, "0.weight and 1.weight .* same memory"),
         (hooked, "backward hook"),
         (nn.LazyLinear(2), "call the lazy module"),
         (torch.ones(2), "mp.tensor"),

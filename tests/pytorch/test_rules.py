@@ -39,13 +39,14 @@ CASES = {
     "integers": (
         lambda n: [
             n // 4, n / 4, n % -3, n.fmod(3), n.div(-4, rounding_mode="trunc"), n * 0.5, n**2, n & 6, n | 1, n ^ 5, ~n,
-            n.abs(), n.sign(), n.float(), n.to(torch.uint8), n.bool(), n.sum(0), n.cumsum(1),
+            n.abs(), n.sign(), n.float(), n.to(torch.uint8), n.bool(), n.sum(0), n.cumsum(1), n << 2, n >> 1,
         ],
         INTEGERS,
     ),
     "promotion": (
         lambda x, n: [
             x.float() * x.sum(), x.float() + n, (x > 0) * n, (x > 0) + (n > 0), n.int() + n.sum(), x.long(),
+            x.float() == x[0, 0],
         ],
         X, INTEGERS,
     ),
@@ -63,6 +64,21 @@ CASES = {
             x.ceil(), x.round(), x.round(decimals=1), x.trunc(), x.sign(), x.nan_to_num(),
         ],
         X, CHANCES,
+    ),
+    "angles": (
+        lambda x, p, edges: [
+            (2 * p - 1).asin(), (2 * p - 1).acos(), x.atan(), x.atan2(x[0] - 1), x.asinh(), (1 / p).acosh(),
+            edges.atan2(edges[:, None]), edges.asinh(), edges.detach().clamp(-1, 1).acos(), edges.fmod(4),
+            x.copysign(p - 0.5), x.fmax((p - 0.5).detach().log()), x.fmin(p),
+        ],
+        X, CHANCES, EDGES,
+    ),
+    "order and distances": (
+        lambda x, y: [
+            *x.median(1), *x.median(0, True), x.median(), (x * 0).median(), *x.kthvalue(2), *x.cummax(1), *x.cummin(0),
+            *(x * 0).cummax(-1), torch.cdist(x, x), torch.cdist(x[None], y, 1), torch.cdist(x, y.repeat(6, 1)),
+        ],
+        X, Y,
     ),
     "activations at their edges": (
         lambda x: [
@@ -84,6 +100,7 @@ CASES = {
     "ties": (
         lambda x: [
             x.round().detach().add(x - x.detach()).max(1)[0], (x * 0).amax(1), (x * 0).max(),
+            (x - x.detach() + torch.ones_like(x).tril()).norm(torch.inf),
         ],
         X,
     ),
@@ -124,7 +141,7 @@ CASES = {
         lambda x: [
             F.pad(x, (1, 2)), F.pad(x, (2, -1, -2, 1), value=3),
             *(F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")), F.pixel_shuffle(x, 2),
-            F.unfold(x, 3, padding=1, stride=2),
+            F.unfold(x, 3, padding=1, stride=2), F.pad(x, (-1, 1, 2, -2), "circular"),
         ],
         IMAGES,
     ),
@@ -132,6 +149,8 @@ CASES = {
         lambda x, at: [
             x[at[:, 0] % 5], x[:, at], x[at % 5, at], x.gather(1, at), x.index_select(1, at[0]), x.take(at),
             F.one_hot(at, 6), F.embedding(at, x.T, padding_idx=4), x.take_along_dim(at[:1], 1),
+            F.embedding(at, x.T, scale_grad_by_freq=True), F.embedding_bag(at, x.T, padding_idx=5),
+            F.embedding_bag(at.ravel(), x.T, torch.tensor([0, 2, 2, 9]), mode="sum", per_sample_weights=x[:2].ravel()),
         ],
         X, PLACES,
     ),
@@ -141,6 +160,7 @@ CASES = {
             x.scatter_add(1, at, y[:4, :3]), x.scatter_reduce(1, at, y[:4, :3], "mean", include_self=False),
             x.index_add(1, at[0], y[:, :3], alpha=2), x.index_copy(1, at[1], y[:, :3]), x.index_fill(1, at[0], 3),
             x.index_put((at[0], at[1]), y[0, :3], True), x.masked_scatter(y > 0, y),
+            x.scatter_reduce(1, at, y[:4, :3], "amax"), x.scatter_reduce(1, at, y[:4, :3], "amin", include_self=False),
         ],
         X, Y, PLACES,
     ),
@@ -149,6 +169,7 @@ CASES = {
             x.new_zeros(2, 3), x.new_full((2,), 7), torch.ones_like(x, dtype=torch.int32), torch.full_like(x, 2),
             torch.arange(5), torch.arange(2, 9, 3), torch.arange(0, 1, 0.3), torch.linspace(-1, 2, 7), torch.eye(3, 4),
             torch.tensor([[1.5, 2]]), torch.tensor(3), torch.zeros(()), x * x[0, 0].item(), x.type_as(torch.ones(1)),
+            torch.linspace(0, 4, 50, dtype=torch.int64),
         ],
         X,
     ),
@@ -157,6 +178,7 @@ CASES = {
             x @ y.T, x @ y[0], x[0].dot(y[0]), x[None].bmm(y.T[None]), F.linear(x, y, y[:, 0]), x[0].outer(y[1]),
             x[:, :5].addmm(x, y.T, beta=2, alpha=3), torch.einsum("ij,kj->ki", x, y), torch.einsum("...j->j", x),
             torch.tensordot(x, y), F.bilinear(x[:, :2], y[:, :3], x.view(5, 2, 3)), torch.kron(x[0], y[0]),
+            x[0, :5].addbmm(x.view(2, 5, 3), y.view(2, 3, 5), alpha=2),
         ],
         X, Y,
     ),
@@ -258,6 +280,7 @@ def masks(x, y):
     a[y > 0] = 0
     b[y[:, 0] > 0] = y[0]
     c[:, y[0] < 0] = y[:, :1]
+    b[(y[:, 1] > 0).byte()] = y[1]
     return a, b, c.masked_fill_(y > 1, 2)
 
 
@@ -286,12 +309,63 @@ def flags_and_out(x, y):
     return mask, out, (x * 1).unsqueeze_(0).transpose_(1, 2)
 
 
+def recorded_writes_to_a_detached_tensor(x, y):
+    a = x * 2
+    b = a.detach()
+    b[1] += y[0]
+    a[0] = y[1]
+    return a, b
+
+
+def setting_data_leaves_the_views(x, y):
+    a = x + y
+    row, old = a[0], a.data
+    a.data = old.sign()
+    signs = a * 2
+    a.data = old
+    return signs, a * 3, row * 1
+
+
+def rarer_writes(x, y):
+    z, table = x * 1, y.detach().clone()
+    z[x[:, 0].argmax()].mul_(2)
+    F.dropout(z, training=False).add_(1)
+    rows = F.embedding(torch.tensor([1, 3, 1]), table, max_norm=0.5)
+    return z.fill_diagonal_(-9), y[x[0, :5].argmin()], rows, table
+
+
+def literals_are_new(x, y):
+    z = torch.tensor([1.0, 2.0], dtype=x.dtype)
+    z[0] += x[0, 0]
+    return z * y[0, :2]
+
+
 @pytest.mark.mpi
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
 @pytest.mark.parametrize(
-    "function", [views_of_views, parts, masks, copies_are_not_views, unrecorded_writes, flags_and_out]
+    "function",
+    [
+        *(views_of_views, parts, masks, copies_are_not_views, unrecorded_writes, flags_and_out),
+        *(recorded_writes_to_a_detached_tensor, setting_data_leaves_the_views, literals_are_new, rarer_writes),
+    ],
 )
 def test_writes_in_place_reach_every_view(function):
     check_module(functional(function), X, Y)
+
+
+def test_integers_become_the_default_dtype():
+    model = mp.from_torch(functional(lambda n: n / 3))
+    assert model(INTEGERS).dtype == mp.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert model(INTEGERS).numpy().tolist() == (INTEGERS / 3).tolist()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_decomposed_product_has_the_dtype_of_autocast():
+    forward = torch.autocast("cpu", torch.bfloat16)(lambda x, y: torch.tensordot(x, y.T, 1))
+    check_module(functional(forward), X.detach().float(), Y.detach().float(), tolerance=2e-2)
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,9 @@ def _grouped(x: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
 rules(
     {
         "matmul mm bmm mv dot": matmul,
+        "addbmm": lambda start, x, y, beta=1, alpha=1: _add_product(
+            start, x.swapaxes(0, 1).flatten(1), y.flatten(0, 1), beta, alpha
+        ),
         "outer": outer,
         "bilinear": lambda x, y, weight, bias=None: (
             einsum("...i,oij,...j->...o", x, weight, y) + (0 if bias is None else bias)

@@ -6,6 +6,7 @@ from typing import Any
 from mpipar._base import dtypes
 from mpipar._ops import draws, sampling
 from mpipar._ops.activations import dropout
+from mpipar._ops.pointwise import where
 from mpipar._ops.sorting import argsort
 from mpipar._tensor.creation import arange, eye, full, full_like
 from mpipar._tensor.tensor import Tensor, read, wrap
@@ -29,17 +30,15 @@ def _filled(number: float) -> Callable[..., Tensor]:
 @rule("arange")
 def _arange(*bounds: Any, like: Spec, step: Any = 1) -> Tensor:
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else step
-    return _steps(like, start, step)
-
-
-def _steps(like: Spec, start: Any, step: Any) -> Tensor:
     places = arange(like.shape[0], dtype=dtypes.float64 if like.dtype in dtypes.FLOATS else dtypes.int64)
     return places if (start, step) == (0, 1) else places * step + start
 
 
 @rule("linspace.default")
 def _linspace(start: float, end: float, steps: int, like: Spec) -> Tensor:
-    return _steps(like._replace(dtype=dtypes.float64), start, (end - start) / max(steps - 1, 1))
+    """The second half is counted from the end, which is so met exactly."""
+    places, step = arange(steps, dtype=dtypes.float64), (end - start) / max(steps - 1, 1)
+    return where(places < max(steps // 2, 1), start + places * step, end - (steps - 1 - places) * step)
 
 
 @rule("uniform", options=("from", "to"))

@@ -1,5 +1,6 @@
 """Rules for reductions, scans and sorting, and for the assertions in a trace."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,13 @@ from mpipar._base.errors import ArgumentError
 from mpipar._ir.context import now
 from mpipar._ops import activations, assembly, norms, sorting
 from mpipar._ops import reductions as r
-from mpipar._ops.indexing import take_along_axis
-from mpipar._ops.pointwise import where
+from mpipar._ops.indexing import take, take_along_axis
+from mpipar._ops.pointwise import maximum, minimum, where
 from mpipar._tensor.operands import as_tensor
 from mpipar._tensor.tensor import Tensor
 from mpipar._torch.rules.shapes import along
 from mpipar._torch.rules.table import rule, rules
+from mpipar._transforms.gradients import with_rule
 from mpipar._transforms.local_map import local_map
 
 
@@ -64,6 +66,8 @@ def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fals
     x = x.astype(dtypes.computing(x.dtype))
     if ord == 2:
         return r.root((x * x).sum(dims, keepdims=keepdim))
+    if math.isinf(ord):  # in one step, so that all ties share the gradient equally
+        return (r.max if ord > 0 else r.min)(abs(x), dims, keepdims=keepdim)
     result = x if dims else abs(x)
     for step, at in enumerate(dims):  # the counts of nonzeros are added up
         result = norms.norm(result, 1 if step and not ord else ord, at, keepdims=True)
@@ -82,6 +86,54 @@ def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor], neut
         widths = [(2**step * (at == dim % x.ndim), 0) for at in range(x.ndim)]
         x = combine(x, assembly.pad(x[along(x, dim, slice(-(2**step)))], widths, constant_values=neutral))
     return x
+
+
+@rule("kthvalue")
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    return [y[along(x, dim, slice(k - 1, k) if keepdim else k - 1)] for y in _sort(x, dim=dim)]
+
+
+@rule("median.dim")
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    """The lower of two middle entries, or the first NaN."""
+
+    def find(x: Tensor, dim: int, keepdims: bool) -> Tensor:
+        middle = _kth(x.detach(), (x.shape[dim] + 1) // 2, dim, True)[1]
+        return where((x != x).any(dim, keepdims=True), r.argmax(x != x, dim, keepdims=True), middle)
+
+    return _with_place(find)(x, dim, keepdim)
+
+
+@rule("median.default")
+def _median_of_all(x: Tensor) -> Tensor:
+    """Equal entries share the gradient."""
+    middle = _median(x.detach().ravel(), 0)[0]
+    ties = (x == middle) | (x != x)
+    return with_rule(lambda *_: middle, lambda g, _, x, ties: [where(ties, g / ties.sum(), 0), None], x, ties)
+
+
+def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., list[Tensor]]:
+    """The extreme so far, and the last index at which it stood."""
+
+    def scan(x: Tensor, dim: int) -> list[Tensor]:
+        best = x.detach()
+        for step in range(max(x.shape[dim] - 1, 0).bit_length()):
+            best = combine(best, take(best, np.maximum(np.arange(x.shape[dim]) - 2**step, 0), dim))
+        places = assembly.positions(x, dim % x.ndim).astype(dtypes.int64)
+        index = _scan(where((x == best) | (x != x), places, 0), dim, maximum, 0)
+        return [take_along_axis(x, index, dim), index]
+
+    return scan
+
+
+@rule("cdist _cdist_forward")
+def _distances(x: Tensor, y: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
+    """Between all pairs of rows. As in PyTorch, many Euclidean ones come from a product, which takes less memory."""
+    is_many = max(x.shape[-2], y.shape[-2]) > 25
+    if p != 2 or compute_mode == 2 or not (compute_mode == 1 or is_many):
+        return vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
+    squares = (x * x).sum(-1)[..., :, None] + (y * y).sum(-1)[..., None, :] - 2 * (x @ y.swapaxes(-1, -2))
+    return r.root(maximum(squares, 0))
 
 
 @rule("searchsorted.Tensor", applies=lambda given: given["sorter"] is None)
@@ -134,6 +186,8 @@ rules(
         "_log_softmax": lambda x, dim, _: activations.log_softmax(x, dim),
         "cumsum": lambda x, dim, dtype=None: r.cumsum(_cast(x, dtype), dim),
         "cumprod": lambda x, dim, *, like: _scan(x.astype(like.dtype), dim, Tensor.__mul__, 1),
+        "cummax": _running(maximum),
+        "cummin": _running(minimum),
         "diff": lambda x, n=1, dim=-1, prepend=None, append=None: assembly.diff(x, n, dim, prepend, append),
         "argsort": lambda x, *_, dim=-1, descending=False: sorting.argsort(x, dim, descending=descending),
         "topk": lambda x, k, dim=-1, largest=True: sorting.top_k(x, k, dim, largest=largest),

@@ -68,8 +68,11 @@ def _concatenate(tensors: list[Tensor], like: Spec, dim: int = 0) -> Tensor:
 def _pad(x: Tensor, widths: list[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """PyTorch lists the last dim first, and crops where a width is negative."""
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + [*zip(widths[-2::-2], widths[::-2])]
+    kept = tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in pairs)
+    if mode == "circular":  # what is cropped does not wrap around
+        x, kept = x[kept], ()
     padded = assembly.pad(x, np.maximum(pairs, 0).tolist(), _MODES[mode], value or 0)
-    return padded[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in pairs)]
+    return padded[kept]
 
 
 @rule("unfold")
