@@ -7,6 +7,9 @@ clear error.
 import mpipar._ops.dispatch as _dispatch  # noqa: F401  (gives Tensor its NumPy protocols)
 import mpipar._ops.subscripts as _subscripts  # noqa: F401  (and its indexing)
 from mpipar import debug, io, linalg, models, nn, optim, random, testing
+from mpipar._auto.choice import Choice
+from mpipar._auto.entry import autoshard
+from mpipar._auto.machine import Machine
 from mpipar._base.dtypes import (
     bfloat16,
     bool_,
@@ -35,7 +38,6 @@ from mpipar._base.errors import (
     TraceError,
 )
 from mpipar._base.version import __version__
-from mpipar._machine.cost import Machine
 from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
 from mpipar._ops.assembly import diff, flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
@@ -156,12 +158,12 @@ from mpipar.io._errors import FileError, FormatError
 from mpipar.nn._parallelize import parallelize, shard_parameters
 
 __all__ = [
-    "ArgumentError", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
+    "ArgumentError", "Choice", "Collective", "CommunicationError", "DTypeError", "Error", "FileError", "FormatError",
     "GradientError", "IndexingError", "Machine", "MismatchError", "Operator", "Partial", "Placement", "Plan",
     "ProcessMesh", "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Stage", "Tensor", "TraceError",
     "__version__", "abs", "absolute", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "add", "all",
     "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign", "astype", "attention",
-    "autocast", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
+    "autocast", "autoshard", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
     "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",
     "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
     "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "diff", "divide", "dot", "dropout",

@@ -30,6 +30,8 @@ class Compilation:
         runner: The loop or branch of another plan whose body it is, which provides the memory of all its outputs.
     """
 
+    events: list[Event]
+
     def __init__(
         self,
         graph: Graph,
@@ -48,15 +50,12 @@ class Compilation:
             bodies = self._bodies[step] = [
                 Compilation(x, target, world_size, network, {}, step.op) for x in step.op.bodies
             ]
-            step.body_seconds = max((body.seconds for body in bodies), default=0.0)
-        self.events = schedule(steps, {self.graph.outputs[out]: graph.inputs[index] for out, index in donated.items()})
+            listed = ([x for action, x in body.events if action != "wait"] for body in bodies)
+            step.body = max(listed, key=lambda some: sum(x.seconds for x in some), default=[])
+        replaces = {self.graph.outputs[out]: graph.inputs[index] for out, index in donated.items()}
+        self.events = schedule(steps, replaces)
         if verify.is_on:
             verify_order(self.graph, self.events)
-
-    @property
-    def seconds(self) -> float:
-        """The cost of all steps, one after another."""
-        return sum(step.seconds for action, step in self.events if action != "wait")
 
     def program(self, rank: int) -> Program:
         """What `rank` does."""

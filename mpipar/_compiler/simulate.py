@@ -1,13 +1,15 @@
-"""Plays a schedule out on all ranks from a cost for each step, without MPI or data."""
+"""Plays a schedule out from a price for each step, without MPI or data."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.schedule import events_of
 from mpipar._compiler.steps import Step
-from mpipar._sharding.exchange import exchanges
+from mpipar._machine.cost import CostModel, Price, price
+from mpipar._sharding.network import Network
 
 
 class Work(NamedTuple):
@@ -21,7 +23,7 @@ class Work(NamedTuple):
     micro_batch: int | None
     flops: int
     seconds: float
-    """The default cost."""
+    """Its time on the machine."""
     where: str
 
 
@@ -56,54 +58,90 @@ class Simulation:
     ranks: list[Timeline]
 
 
-def work_of(step: Step) -> Work:
-    """The public description of a step."""
-    phase, piece = (step.scope.phase, step.scope.piece) if step.scope else (None, None)
-    return Work(step.name, bool(step.legs), phase, piece, step.flops, step.seconds, step.origin.where)
+def simulate(
+    compilation: Compilation,
+    machine: CostModel,
+    network: Network,
+    cost: Callable[[Work], float] | None = None,
+    every_rank: bool = True,
+) -> Simulation:
+    """The timeline of every rank, or else of the first of those that take part in the same steps.
+
+    With `cost`, a transfer takes that long from when all its ranks have started it, and slows nothing else.
+    """
+    prices: dict[Step, Price] = {}
+    works: dict[Step, Work] = {}
+    for step in dict.fromkeys(step for _, step in compilation.events):
+        prices[step] = price(step.workload(network), machine)
+        phase, piece = (step.scope.phase, step.scope.piece) if step.scope else (None, None)
+        work = works[step] = Work(
+            step.name, bool(step.legs), phase, piece, step.flops, sum(prices[step]), step.origin.where
+        )
+        if cost is not None:
+            prices[step] = Price(0, 0, cost(work)) if step.legs else Price(cost(work))
+    alike = _alike(compilation)
+    spans = _played(compilation, list(alike), prices, works)
+    duration, timelines = max((span.stop for some in spans.values() for span in some), default=0.0), []
+    for first, ranks in alike.items():
+        busy = sum(span.stop - span.start for span in spans[first] if span.state == "compute")
+        for rank in ranks if every_rank else [first]:
+            program, idle = compilation.program(rank), 1 - busy / duration if duration else 0.0
+            peak = compilation.peak_bytes(program)
+            timelines.append(Timeline(rank, spans[first], busy, idle, peak, program.arena_bytes))
+    return Simulation(duration, sorted(timelines, key=lambda timeline: timeline.rank))
 
 
-def _group(step: Step, rank: int) -> set[int]:
-    """A rank and those that it exchanges with."""
-    sides = (side for leg in step.legs for x in exchanges(leg, rank) for side in (x.sends, x.receives))
-    return {rank}.union(*(side.peers.tolist() for side in sides))
+def _alike(compilation: Compilation) -> dict[int, list[int]]:
+    """The ranks that take part in the same steps, by the first of them. Prices are those of the largest blocks."""
+    grids = {step.grid for _, step in compilation.events}
+    grids.update(leg.source.layout.grid for _, step in compilation.events for leg in step.legs)
+    groups = defaultdict(list)
+    for rank in range(compilation.world_size):
+        groups[tuple(rank in grid.members for grid in grids)].append(rank)
+    return {ranks[0]: ranks for ranks in groups.values()}
 
 
-def simulate(compilation: Compilation, cost: Callable[[Work], float]) -> Simulation:
-    """A transfer takes its cost from when a rank and all its peers have started it, and slows no computation."""
-    ranks = range(compilation.world_size)
-    programs = [events_of(compilation.events, rank) for rank in ranks]
-    works = {step: work_of(step) for _, step in compilation.events}
-    costs = {step: cost(work) for step, work in works.items()}
-    started: dict[Step, dict[int, float]] = {step: {} for step in works}
-    clocks, done = [0.0 for _ in ranks], [0 for _ in ranks]
-    spans: list[list[Span]] = [[] for _ in ranks]
+def _played(
+    compilation: Compilation, ranks: list[int], prices: Mapping[Step, Price], works: Mapping[Step, Work]
+) -> dict[int, list[Span]]:
+    programs = {rank: events_of(compilation.events, rank) for rank in ranks}
+    members: dict[Step, set[int]] = defaultdict(set)
+    for rank, program in programs.items():
+        for _, step in program:
+            members[step].add(rank)
+    started: dict[Step, list[float]] = defaultdict(list)
+    flights: dict[Step, tuple[float, float]] = {}
+    clocks, free_links, done = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0)
+    spans: dict[int, list[Span]] = {rank: [] for rank in ranks}
+
+    def depart(step: Step) -> None:
+        _, link, latency = prices[step]
+        begun = max(*started[step], *(free_links[rank] * (link > 0) for rank in members[step]))
+        flights[step] = begun, begun + link + latency
+        free_links.update(dict.fromkeys(members[step] if link else (), begun + link))
 
     def advance(rank: int) -> bool:
         before = done[rank]
         for action, step in programs[rank][before:]:
-            time, work = clocks[rank], works[step]
+            time, work, core = clocks[rank], works[step], prices[step].core
             if action == "run":
-                clocks[rank] += costs[step]
+                clocks[rank] += core
                 spans[rank].append(Span("compute", time, clocks[rank], work))
             elif action == "start":
-                started[step][rank] = time
-            else:
-                group = _group(step, rank)
-                if not group <= started[step].keys():
-                    break
-                begun = max(started[step][member] for member in group)
-                spans[rank].append(Span("transfer", begun, begun + costs[step], work))
-                clocks[rank] = max(time, begun + costs[step])
+                started[step].append(time)
+                if len(started[step]) == len(members[step]):
+                    depart(step)
+            elif step in flights:
+                begun, arrived = flights[step]
+                clocks[rank] = max(time, arrived) + core
+                spans[rank].append(Span("transfer", begun, arrived + core, work))
                 spans[rank] += [Span("wait", time, clocks[rank], work)] if clocks[rank] > time else []
+            else:
+                break
             done[rank] += 1
         return done[rank] > before
 
     while sum(map(advance, ranks)):
         pass
-    assert done == list(map(len, programs)), "projections of one order cannot deadlock"
-    duration, timelines = max(clocks), []
-    for rank in ranks:
-        busy = sum(span.stop - span.start for span in spans[rank] if span.state == "compute")
-        program, idle = compilation.program(rank), 1 - busy / duration if duration else 0.0
-        timelines.append(Timeline(rank, spans[rank], busy, idle, compilation.peak_bytes(program), program.arena_bytes))
-    return Simulation(duration, timelines)
+    assert all(done[rank] == len(programs[rank]) for rank in ranks), "projections of one order cannot deadlock"
+    return spans

@@ -1,17 +1,25 @@
 """Steps: the units that are scheduled. They are the same on every rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from mpipar._base import dtypes
+from mpipar._compiler.simplify import base
 from mpipar._compiler.target import Pattern
 from mpipar._ir.context import Origin, Scope
 from mpipar._ir.graph import Node, Value
 from mpipar._ir.primitive import Kind, Op
-from mpipar._machine.cost import DEFAULT_MACHINE
-from mpipar._partition.route import cost
+from mpipar._machine.cost import CACHE_BYTES, NOMINAL, Workload, price
+from mpipar._machine.traffic import traffic
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.layout import TensorType
 from mpipar._sharding.leg import Leg
+from mpipar._sharding.network import Network
+
+_FUNCTION_OPERATIONS = 16
+"""What an exponential or the like counts as, in additions."""
+_ONE_HOST = Network()
 
 
 @dataclass(eq=False)
@@ -27,8 +35,8 @@ class Step:
     """Of a fused loop, each once and without constants. Of any other step, as its nodes take them, with only
     the first node's constants."""
     outputs: list[Value] = field(default_factory=list)
-    body_seconds: float = 0.0
-    """For control flow, the cost of one run of its body."""
+    body: Sequence["Step"] = ()
+    """For control flow, the steps of its longest body."""
 
     @cached_property
     def legs(self) -> tuple[Leg, ...]:
@@ -75,9 +83,36 @@ class Step:
 
     @cached_property
     def seconds(self) -> float:
-        """Its cost on the default machine. A loop of unknown length counts as one turn."""
+        """Its nominal time, which decides where a plan polls."""
+        return sum(price(self.workload(_ONE_HOST), NOMINAL))
+
+    def workload(self, network: Network) -> Workload:
+        """What the rank with the largest blocks does. A loop of unknown length counts as one turn."""
         if self.legs:
-            return DEFAULT_MACHINE.transfer_seconds(sum(cost(leg.source, leg.target.layout) for leg in self.legs))
+            return traffic(self.legs, network)
         if self.op.kind is Kind.CONTROL:
-            return self.body_seconds * self.op.params.get("length", 1)
-        return DEFAULT_MACHINE.compute_seconds(self.flops, sum(x.type.block_bytes for x in self.inputs + self.outputs))
+            total = Workload()
+            for step in self.body:
+                total = total.plus(step.workload(network), self.op.params.get("length", 1))
+            return total
+        touched = sum(min(x.type.block_bytes, base(x).type.block_bytes) for x in self.inputs + self.outputs)
+        amounts: dict[str, float] = {"kernels": 1, "cache_bytes" if touched <= CACHE_BYTES else "memory_bytes": touched}
+        if self.flops:
+            is_half = any(x.dtype == dtypes.bfloat16 for x in self.inputs)
+            amounts["bfloat16_flops" if is_half else self.op.primitive.arithmetic] = self.flops * _doubled(self.outputs)
+        else:
+            amounts["operations"] = sum(map(_operations, self.nodes))
+        return Workload(**amounts)
+
+
+def _doubled(values: Sequence[Value]) -> int:
+    return 2 if values[0].dtype.itemsize == 8 else 1
+
+
+def _operations(node: Node) -> int:
+    if node.op.is_view or node.op.is_identity:
+        return 0
+    elements = node.op.operands[0].block_size if node.op.kind is Kind.REDUCTION else node.op.type.block_size
+    return (
+        elements * _doubled(node.results) * (_FUNCTION_OPERATIONS if node.op.primitive.is_expensive_to_recompute else 1)
+    )

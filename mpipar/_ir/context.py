@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from mpipar._machine.cost import NOMINAL, CostModel
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.network import Network
 
@@ -53,6 +54,10 @@ class Engine:
     rank: int
     network = Network()
     """Of a root: where its ranks are."""
+    machine: CostModel = NOMINAL
+    """Of a root: the rates at which its plans are simulated."""
+    warns = True
+    """Of a root: whether its layouts are the user's own, and so worth a warning."""
 
     @property
     def root(self) -> "Engine":

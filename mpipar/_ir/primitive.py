@@ -90,6 +90,8 @@ class Primitive:
     """`(op, the indices of the results that are used)`: an Op with fewer results, and the indices that it keeps."""
     flops: Callable[["Op"], int] | None = None
     """The arithmetic of the largest block, where that matters beside the memory traffic."""
+    arithmetic: str = "flops"
+    """The amount of a `Workload` that those count towards, which says at what rate they go."""
     is_expensive_to_recompute: bool = False
     """Whether an element costs more to compute than to load."""
     may_fail: bool = False

@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from mpipar._base.errors import ArgumentError
-from mpipar._machine.cost import Machine
+from mpipar._machine.cost import LARGEST_DIRECT_GROUP, CostModel
 from mpipar._sharding.network import Network
 
 WAYS = "auto", "mpi", "messages"
@@ -24,7 +24,15 @@ def way_of_collectives(given: str | None = None) -> str:
     return way
 
 
-def network_of(hosts: np.ndarray, way: str, machine: Machine) -> Network:
+def network_of(hosts: np.ndarray, way: str) -> Network:
     """For ranks on these hosts."""
-    largest = {"auto": machine.largest_direct_group, "mpi": 1, "messages": math.inf}[way]
+    largest = {"auto": LARGEST_DIRECT_GROUP, "mpi": 1, "messages": math.inf}[way]
     return Network(hosts if (hosts != hosts[0]).any() else None, largest)
+
+
+def network_on(machine: CostModel | None, present: Network, ranks: int) -> Network:
+    """The `present` network, on the hosts of `machine`. If that has as many, the ranks stay where they are."""
+    if machine is None or machine.hosts == len(np.unique(present.hosts_of(np.arange(ranks)))):
+        return present
+    hosts = machine.hosts_of(ranks)
+    return Network(hosts if hosts.any() else None, present.largest_direct_group)

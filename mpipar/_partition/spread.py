@@ -17,7 +17,7 @@ from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Op, Primitive
 from mpipar._ir.structural import reshard
-from mpipar._machine.cost import DEFAULT_MACHINE
+from mpipar._machine.cost import nominal_seconds
 from mpipar._partition.calls import emit, move
 from mpipar._primitives.attention import groups_stay_together
 from mpipar._primitives.movement import reshape, transpose
@@ -162,10 +162,10 @@ def _cheapest(q: TensorType, values: Shape, causal: bool, itemsize: int) -> Spre
         rows = all_heads * -(-queries // turns)
         key_rows = all_heads * key_heads * repeats(parts) / heads * -(-keys // turns)
         row_bytes, moved = (width + value_width) * itemsize, 1 - 1 / (ranks if causal else parts)
-        dealing = DEFAULT_MACHINE.transfer_seconds(int((rows + key_rows) * row_bytes * moved)) if moved else 0
-        passing = DEFAULT_MACHINE.transfer_seconds(int(key_rows * row_bytes))
+        dealing = nominal_seconds(link_hops=1, link_bytes=(rows + key_rows) * row_bytes * moved) if moved else 0
+        passing = nominal_seconds(link_hops=1, link_bytes=key_rows * row_bytes)
         flops = rows * keys * (4 * width + 3 * value_width) * (1 if causal else 2)
-        return 2 * dealing + 3 * (turns - 1) * passing + DEFAULT_MACHINE.compute_seconds(flops, 0)
+        return 2 * dealing + 3 * (turns - 1) * passing + nominal_seconds(flops=flops)
 
     parts = min((n for n in range(1, min(ranks, held_heads) + 1) if ranks % n == 0), key=seconds)
     split, ring, renumbered = _split(grid, sequence, parts)

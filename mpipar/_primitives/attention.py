@@ -92,7 +92,8 @@ def _rule(is_gradient: bool, *types: TensorType, masked: bool, dropout: float, w
 
 def _flops(by_key_width: int, by_value_width: int, op: Op) -> int:
     q, k, v = (largest_block(x.shape, x.layout) for x in op.operands[:3])
-    return 2 * math.prod(q[:-1]) * k[-2] * (by_key_width * k[-1] + by_value_width * v[-1])
+    hidden = max(min(q[-2], k[-2]) - _FEWEST_ROWS, 0) // 2 if op.params.get("causal") else 0  # whole blocks are skipped
+    return 2 * math.prod(q[:-1]) * (k[-2] - hidden) * (by_key_width * k[-1] + by_value_width * v[-1])
 
 
 class _Piece(NamedTuple):
@@ -224,6 +225,7 @@ attend = Primitive(
     None,
     Kind.CONTRACTION,
     flops=partial(_flops, 1, 1),
+    arithmetic="attention_flops",
     has_several_results=True,
 )
 
@@ -235,6 +237,7 @@ attend_gradients = Primitive(
     None,
     Kind.CONTRACTION,
     flops=partial(_flops, 3, 2),
+    arithmetic="attention_flops",
     has_several_results=True,
 )
 
@@ -263,5 +266,6 @@ attend_spans = Primitive(
     None,
     Kind.CONTRACTION,
     flops=partial(_flops, 1, 1),
+    arithmetic="attention_flops",
     has_several_results=True,
 )

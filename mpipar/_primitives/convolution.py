@@ -176,7 +176,8 @@ def _flops(made: int, op: Op) -> int:
 
 def _declared(name: str, made: int) -> Primitive:
     rule, evaluate, gradient = partial(_rule, made), partial(_evaluate, made), partial(_gradient, made)
-    return Primitive(name, rule, evaluate, gradient, Kind.CONTRACTION, flops=partial(_flops, made))
+    flops = partial(_flops, made)
+    return Primitive(name, rule, evaluate, gradient, Kind.CONTRACTION, flops=flops, arithmetic="convolution_flops")
 
 
 convolve = _declared("convolve", FEATURES)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.simulate import Timeline, simulate
+from mpipar._machine.cost import CostModel
 from mpipar._report.text import byte_size, rank_list, table
 from mpipar._sharding.collective import summary
 from mpipar._sharding.exchange import bytes_received
@@ -29,9 +30,9 @@ class Traffic(NamedTuple):
 class Overview:
     """The memory and the collectives of every rank."""
 
-    def __init__(self, compilation: Compilation) -> None:
+    def __init__(self, compilation: Compilation, machine: CostModel) -> None:
         self.compilation = compilation
-        self.simulation = simulate(compilation, lambda work: work.seconds)
+        self.simulation = simulate(compilation, machine, compilation.network)
 
     def alike(self, key: Callable[[Timeline], Key]) -> dict[Key, list[int]]:
         """The ranks that have each value of `key`."""

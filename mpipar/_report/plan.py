@@ -10,6 +10,8 @@ from mpipar._backends.selection import selected
 from mpipar._base.errors import ArgumentError
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.simulate import Simulation, Work, simulate
+from mpipar._machine.cost import NOMINAL, CostModel, checked
+from mpipar._machine.networks import network_on
 from mpipar._report.overview import Overview
 from mpipar._report.page import page
 from mpipar._report.text import byte_size
@@ -29,9 +31,9 @@ class Kernel:
 class Plan:
     """What one rank does in one call of a jitted function. `str(plan)` lists it in order."""
 
-    def __init__(self, compilation: Compilation, rank: int) -> None:
+    def __init__(self, compilation: Compilation, rank: int, machine: CostModel = NOMINAL) -> None:
         self._compilation, self._program = compilation, compilation.program(rank)
-        self._backend = selected.backend
+        self._backend, self._machine = selected.backend, machine
         self.rank, self.world_size = rank, compilation.world_size
 
     @cached_property
@@ -56,16 +58,27 @@ class Plan:
         """The same call as another rank sees it."""
         if not isinstance(rank, int) or not 0 <= rank < self.world_size:
             raise ArgumentError(f"the plan has ranks 0 to {self.world_size - 1}, not {rank!r}")
-        return Plan(self._compilation, rank)
+        return Plan(self._compilation, rank, self._machine)
 
-    def simulate(self, cost: Callable[[Work], float] | None = None) -> Simulation:
+    def simulate(
+        self, cost: Callable[[Work], float] | CostModel | None = None, machine: CostModel | None = None
+    ) -> Simulation:
         """Play the schedule out on all ranks, without MPI or data.
 
-        `cost` gives the time of a step from its `name`, `communicates`, `phase`, `micro_batch`, `flops` and default
-        `seconds`. The result has the `duration` and, in `ranks`, each rank's `spans`, `busy` time, `idle_share`,
-        `peak_bytes` and `activation_bytes`.
+        Args:
+            cost: Gives the time of a step from its `name`, `communicates`, `phase`, `micro_batch`, `flops` and
+                `seconds` on the machine. Transfers then slow neither each other nor the computing.
+            machine: An `mp.Machine`, which may also stand first. By default it is that of the `dry_run`, or else the
+                one that had been measured when the plan was traced, or else `Machine()`.
+
+        Returns:
+            The `duration` and, in `ranks`, each rank's `spans`, `busy` time, `idle_share`, `peak_bytes` and
+            `activation_bytes`.
         """
-        return simulate(self._compilation, cost or (lambda work: work.seconds))
+        if isinstance(cost, CostModel):
+            cost, machine = None, cost
+        network = network_on(checked(machine), self._compilation.network, self.world_size)
+        return simulate(self._compilation, machine or self._machine, network, cost)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page: the schedule, meshes, blocks, memory and collectives of all ranks.
@@ -81,7 +94,7 @@ class Plan:
 
     @cached_property
     def _overview(self) -> Overview:
-        return Overview(self._compilation)
+        return Overview(self._compilation, self._machine)
 
     def __repr__(self) -> str:
         return f"<Plan for {self._headline()}>"

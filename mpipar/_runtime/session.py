@@ -12,7 +12,6 @@ from mpipar._base.errors import ArgumentError, CommunicationError
 from mpipar._job.exits import Exits
 from mpipar._job.launcher import running_mpi
 from mpipar._job.shared_memory import unlink_segments
-from mpipar._machine.cost import DEFAULT_MACHINE
 from mpipar._machine.networks import network_of, way_of_collectives
 from mpipar._transport.world import World
 
@@ -41,7 +40,7 @@ class Session:
         counts, hosts, ways = zip(*self.world.share(mine, "the start of mpipar"))
         self.threads: int = min(counts)
         threadpoolctl.threadpool_limits(self.threads)
-        self.network = network_of(np.array(hosts), ways[0], DEFAULT_MACHINE)  # a launcher may not pass variables on
+        self.network = network_of(np.array(hosts), ways[0])  # a launcher may not pass variables on
 
 
 def _timeout(given: float | None) -> float:

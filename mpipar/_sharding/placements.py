@@ -20,9 +20,11 @@ class Shard(Placement):
     """Dim `dim` is split along the axis, in blocks of the ceiling size."""
 
     dim: int
+    optional: bool = False
+    """A tensor that lacks the dim is replicated, so that images and their labels can share one list of placements."""
 
     def __repr__(self) -> str:
-        return f"Shard({self.dim})"
+        return f"Shard({self.dim}{', optional=True' * self.optional})"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def _lower(grid: Grid, placements: tuple[Placement, ...], ndim: int) -> Layout:
         if not isinstance(placement, Shard | Replicate | Partial):
             raise ShardingError(f"{placement!r} is not a placement; use Shard(dim), Replicate() or Partial()")
         if isinstance(placement, Shard):
+            if placement.optional and isinstance(placement.dim, Integral) and not -ndim <= placement.dim < ndim:
+                continue
             if not isinstance(placement.dim, Integral) or not -ndim <= placement.dim < ndim:
                 cure = f"use a dim from 0 to {ndim - 1}" if ndim else "a scalar can only be Replicate() or Partial()"
                 raise ShardingError(f"{placement} does not fit a tensor of {ndim} dims; {cure}")

@@ -57,6 +57,8 @@ class Tensor:
     _grad: Value | None = None
     _shard_over: str | None = None
     """The mesh axis over which its optimizer splits the update, and so the gradient."""
+    _automatic_layout: Any = None
+    """The layout that `autoshard` gave it, which is no pin."""
     _grad_of: "Tensor | None" = None
     _is_parameter = False
 

@@ -100,10 +100,11 @@ class Compiled:
         outputs = [value for _, value, _ in self._writes] + self.results
         self.graph = trace.one_process_graph(self.inputs, outputs)
         """From the state and arguments that it reads, to the state that it writes and then its results."""
-        partitioned = trace.partitioned_graph(self.inputs, outputs)
-        self._compilation = Compilation(
-            partitioned, selected.backend, trace.grid.size, trace.root.network, self._donated
-        )
+        self.partitioned = trace.partitioned_graph(self.inputs, outputs)
+        """The same under the present layouts. It is dropped when it has been compiled."""
+        self.calls_backward = trace.differentiated
+        self._world = trace.grid.size, trace.root.network
+        self._machine = trace.root.machine
         trace.journal.cells.clear()  # the graph is cyclic, and would keep the tensors until the next full collection
         self._rank, self._what = trace.rank, f"a call of the jitted function {name}"
 
@@ -196,16 +197,31 @@ class Compiled:
         self._direct = {identity for identity, _ in trace.journal.cells if identity not in stand_ins}
 
     @cached_property
+    def compilation(self) -> Compilation:
+        """The schedule of all ranks."""
+        return Compilation(vars(self).pop("partitioned"), selected.backend, *self._world, self._donated)
+
+    @cached_property
     def plan(self) -> Plan:
         """This rank's plan."""
-        return Plan(self._compilation, self._rank)
+        return Plan(self.compilation, self._rank, self._machine)
+
+    def holders(self, found: list[Any]) -> list[Tensor | None]:
+        """For each input of a call that `matches`, the tensor whose value it is, or None for a gradient or an array."""
+        places = (Place(*entry[:3]) for entry in self._reads)
+        return [x.of(found) if x.attribute == "_value" else None for x in places] + [None] * len(self._arrays)
+
+    @property
+    def overwritten(self) -> list[int | None]:
+        """For each output that is state, the input that it replaces, if any."""
+        return [index for _, _, index in self._writes]
 
     def load(self, agreed: dict[int, Backend]) -> None:
         """Make the plan ready to run. The ranks compare it, unless its fingerprint is one that they have `agreed` on.
 
         A rank may thus trace again alone, because of a change that does not reach the plan, such as a log of its own.
         """
-        fingerprint = self._fingerprint = self._compilation.fingerprint()
+        fingerprint = self._fingerprint = self.compilation.fingerprint()
         if fingerprint not in agreed:
             cure = "every rank must trace the same operators, shapes, layouts and constants"
             agree(fingerprint, f"the plan of {self.name}", cure)

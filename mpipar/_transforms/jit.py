@@ -169,6 +169,17 @@ def jit(fn: Callable[..., Any]) -> Jitted:
     return Jitted(fn)
 
 
+def traced(fn: Callable[..., Any], *args: Any) -> tuple[Compiled, list[Tensor | None]]:
+    """A trace of a call, and the `holders` of its inputs. Nothing runs, changes or communicates."""
+    with turn:
+        compiled, found = Jitted(fn)._trace(args, {}), [args, {}, fn]
+        if not compiled.matches(found):
+            raise TraceError(
+                f"tracing {compiled.name} changed what it depends on: {compiled.difference([args, {}, fn])}"
+            )
+        return compiled, compiled.holders(found)
+
+
 def as_argument(leaf: Any) -> Any:
     """Jitted functions get arrays as tensors."""
     return wrap(from_whole(leaf)) if isinstance(leaf, np.ndarray) else leaf

@@ -11,7 +11,7 @@ from mpipar._base.location import user_line
 from mpipar._ir.context import Engine, now
 from mpipar._ir.graph import Value, next_serial
 from mpipar._ir.primitive import Op
-from mpipar._machine.cost import DEFAULT_MACHINE, Machine
+from mpipar._machine.cost import NOMINAL, CostModel, checked
 from mpipar._machine.networks import network_of, way_of_collectives
 from mpipar._partition.recording import Recorder
 from mpipar._runtime.hooks import announce, watchers
@@ -104,10 +104,10 @@ class Trace(Recorder):
 class DryRun(Trace):
     """A trace that is never compiled, in a world that need not exist."""
 
-    def __init__(self, world_size: int, rank: int, machine: Machine = DEFAULT_MACHINE) -> None:
+    def __init__(self, world_size: int, rank: int, machine: CostModel = NOMINAL) -> None:
         super().__init__(None, (world_grid(world_size), rank))
         self.transcript = None
-        self.network = network_of(machine.hosts_of(world_size), way_of_collectives(), machine)
+        self.machine, self.network = machine, network_of(machine.hosts_of(world_size), way_of_collectives())
 
     def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
         """Record the call, and report it if it would communicate."""
@@ -124,15 +124,14 @@ class DryRun(Trace):
 
 
 @contextmanager
-def dry_run(world_size: int, rank: int = 0, machine: Machine | None = None) -> Iterator[None]:
+def dry_run(world_size: int, rank: int = 0, machine: CostModel | None = None) -> Iterator[None]:
     """Be rank `rank` of `world_size`, without MPI. Tensors have shapes and layouts but no data.
 
     Build a mesh and a model inside, and call `jitted.plan(...)`. Tensors from outside are left as they were.
     A `machine` says which ranks share a host, and so in which stages collectives go. By default all do.
+    Its rates are those of `plan.simulate` and `autoshard`.
     """
     if not isinstance(world_size, int) or not isinstance(rank, int) or not 0 <= rank < world_size:
         raise ArgumentError(f"dry_run needs 0 <= rank < world_size, not rank {rank!r} of {world_size!r}")
-    if not isinstance(machine, Machine | None):
-        raise ArgumentError(f"machine must be an mp.Machine, not {machine!r}")
-    with DryRun(world_size, rank, machine or DEFAULT_MACHINE).recording(stage=None):
+    with DryRun(world_size, rank, checked(machine) or NOMINAL).recording(stage=None):
         yield

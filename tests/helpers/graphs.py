@@ -8,4 +8,4 @@ def trace(function, *args):
 
 
 def compiled(function, *args):
-    return trace(function, *args)._compilation
+    return trace(function, *args).compilation

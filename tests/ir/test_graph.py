@@ -17,7 +17,7 @@ pytestmark = pytest.mark.quick
 def test_dtypes_stay_in_the_graph_until_a_back_end_widens_them():
     x = mp.zeros((4, 4), mp.bfloat16)
     traced = trace(mp.softmax, x)
-    assert "f32" not in graph_text(traced.graph) and "f32" in graph_text(traced._compilation.graph)
+    assert "f32" not in graph_text(traced.graph) and "f32" in graph_text(traced.compilation.graph)
 
 
 def test_a_node_has_several_results_and_may_hold_a_graph():
