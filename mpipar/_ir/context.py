@@ -115,6 +115,8 @@ class Context(threading.local):
     """The line to blame instead of the caller's: in the backward pass, that of the forward call."""
     bucket: int | None = None
     """Reshards made under one serial number are independent of each other, and may travel together."""
+    optimizer_state: Any = None
+    """Inside an optimizer's update, the dict of the tensors that `+=` and its kin write to."""
     salt = 0
     operator: str | None = None
     forward: Any = None

@@ -38,11 +38,12 @@ def _binary(name: str) -> tuple[Callable[["Tensor", Any], "Tensor"], Callable[["
 
 
 def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
-    """`p -= x` writes to a parameter under `no_grad`, as in PyTorch. Anywhere else it only rebinds the name."""
+    """`p -= x` writes to a parameter under `no_grad`, and to state in its optimizer's update. Elsewhere it rebinds."""
 
     def method(self: "Tensor", other: Any) -> "Tensor":
         owner = self._value.owner
-        if now.taping or not (self._is_parameter or (owner is not None and owner() is self)):
+        is_state = now.optimizer_state is not None and any(x is self for x in now.optimizer_state.values())
+        if now.taping or not (self._is_parameter or is_state or (owner is not None and owner() is self)):
             return NotImplemented
         result = OPERATORS[name](self, other)
         return METHODS["assign"](self, result) if result._value.shape == self._value.shape else NotImplemented

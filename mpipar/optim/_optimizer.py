@@ -104,6 +104,10 @@ def _undeclared(name: str) -> ArgumentError:
 def as_list(params: Any, taker: str) -> list[Any]:
     """One parameter or an iterable of them, as a list."""
     refuse_pytorch(params, taker)
+    if not np.iterable(params) and not isinstance(params, Tensor):
+        raise DTypeError(f"{taker} takes tensors, such as model.parameters(), not a {type(params).__name__}")
+    if isinstance(params, set | frozenset) and len(params) > 1 and now.engine.grid.size > 1:
+        raise DTypeError(f"{taker} needs its tensors in a list, since a set has another order on each rank")
     given = [params] if isinstance(params, Tensor) else list(params)
     for item in given:
         refuse_pytorch(item, taker)
@@ -178,7 +182,8 @@ class Optimizer:
     @property
     def lr(self) -> float:
         """The learning rate. Setting it scales the groups that were given a rate of their own in proportion."""
-        return self.param_groups[0]["lr"] / (self._shares[0] or 1)
+        index = next((index for index, share in enumerate(self._shares) if share), 0)
+        return self.param_groups[index]["lr"] / (self._shares[index] or 1)
 
     @lr.setter
     def lr(self, rate: Any) -> None:
@@ -244,6 +249,8 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """Zeros at first, and laid out as the parameter's gradient is now."""
+        if parameter not in self._states:
+            raise ArgumentError(f"{parameter._value.type} was put into param_groups directly; use add_param_group")
         state, type = self._states[parameter], parameter._value.type
         for name in self._state_names(group):
             if name not in state:
@@ -270,7 +277,7 @@ class Optimizer:
         Args:
             value: The parameter's value, in float32 if that is half precision.
             gradient: Its gradient, of the same dtype.
-            state: Its state by name. Set an entry to store it for the next step.
+            state: Its state by name. Set an entry, or change it with `+=` and its kin, to store it for the next step.
             group: The settings of its group.
             lr: The group's rate as a float64 scalar tensor. Unlike `group["lr"]`, it can be used under `jit`.
         """
@@ -291,7 +298,8 @@ class Optimizer:
     def _update(self, value: Tensor, gradient: Tensor, state: State, group: Group, lr: Tensor) -> Tensor:
         """Run `update_parameter`, and assign the state that it has set."""
         entries = _DeclaredState(state)
-        new = self.update_parameter(value, gradient, entries, group, lr)
+        with setting(optimizer_state=entries):
+            new = self.update_parameter(value, gradient, entries, group, lr)
         if not isinstance(new, Tensor):
             raise DTypeError(f"update_parameter must return the parameter's new value, not {type(new).__name__}")
         if new.shape != value.shape:

@@ -139,3 +139,53 @@ def test_a_faulty_subclass_is_told_what_to_do(methods, error, words):
 def test_bad_settings_are_refused(make, words):
     with pytest.raises(mp.ArgumentError, match=words):
         make(mp.nn.Parameter(np.ones((2, 2))))
+
+
+class InPlace(Normalised):
+    def update_parameter(self, value, gradient, state, group, lr):
+        step, mean = state["step"], state["mean"]
+        step += 1
+        mean *= group["beta"]
+        mean = state["mean"] = mean + 0.25 * gradient
+        mean += 0.75 * gradient
+        value -= lr / step * mean / abs(mean).max()
+        return value
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("run", [eager, mp.jit])
+def test_state_that_is_changed_under_another_name_is_kept(run):
+    state, step = build(InPlace, run, square_mesh(), {"x": Shard(1)}, "y")
+    array, own = ARRAYS[0], {}
+    for number in 1, 2, 3:
+        step()
+        array = normalised(array, np.cos(array), own, number, 0.1)
+    close(state["params"][0], array)
+    with mp.no_grad():
+        mean = state["optimizer"].state_dict()["state.0.mean"]
+        mean *= 0
+    close(state["optimizer"].state_dict()["state.0.mean"], own["m"])
+
+
+def test_a_first_group_with_no_rate_does_not_hide_the_rate():
+    first, second = (mp.nn.Parameter(np.ones(2)) for _ in range(2))
+    optimizer = mp.optim.SGD([{"params": first, "lr": 0}, {"params": second}], 0.5)
+    optimizer.lr *= 0.5
+    assert [group["lr"] for group in optimizer.param_groups] == [0, 0.25]
+
+
+def test_parameters_that_come_the_wrong_way_are_refused():
+    layer = mp.nn.Linear(2, 2)
+    for given in layer, layer.parameters:
+        with pytest.raises(mp.DTypeError, match=r"such as model.parameters\(\), not a"):
+            mp.optim.Adam(given)
+    optimizer = mp.optim.Adam({layer.weight})
+    optimizer.param_groups[0]["params"].append(layer.bias)
+    layer.bias.grad = np.ones(2)
+    with pytest.raises(mp.ArgumentError, match="use add_param_group"):
+        optimizer.step()
+    with mp.dry_run(2):
+        params = set(mp.nn.Linear(2, 2).parameters())
+        for take in mp.optim.Adam, lambda x: mp.optim.Adam([{"params": x}]), lambda x: mp.optim.clip_grad_norm(x, 1):
+            with pytest.raises(mp.DTypeError, match="a set has another order on each rank"):
+                take(params)
