@@ -13,6 +13,8 @@ class Hook(NamedTuple):
     function: Callable[..., Any]
     is_before: bool
     with_kwargs: bool
+    is_part_of_forward: bool = False
+    """Whether it runs before all others, even those that are prepended later, so that they see its result."""
 
 
 class HookHandle:
@@ -62,4 +64,5 @@ def forward_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _hooks_of(module: Any, is_before: bool) -> list[Hook]:
     """A subclass may keep things of its own under the name `_hooks`."""
-    return [hook for hook in module._hooks if isinstance(hook, Hook) and hook.is_before is is_before]
+    hooks = [hook for hook in module._hooks if isinstance(hook, Hook) and hook.is_before is is_before]
+    return sorted(hooks, key=lambda hook: not hook.is_part_of_forward)

@@ -77,7 +77,7 @@ def _adapt(layer: Any, rank: int, alpha: float) -> None:
     layer.lora_a = Parameter(_initial.normal(a, 1 / math.sqrt(max(a[dim], 1)), dtype))
     layer.lora_b = Parameter(_initial.constant(b, 0, dtype))
     layer._lora_scale = alpha / rank
-    layer._hooks = (_HOOK, *layer._hooks)  # first, so that other hooks see the adapted result
+    layer._hooks = (_HOOK, *layer._hooks)
     for adapter in adapters_of(layer):
         follow_weight(layer, adapter)
 
@@ -88,7 +88,7 @@ def _add_low_rank_term(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return (output + matmul(matmul(x, a) * layer._lora_scale, b)).astype(output.dtype)
 
 
-_HOOK = Hook(_add_low_rank_term, is_before=False, with_kwargs=True)
+_HOOK = Hook(_add_low_rank_term, is_before=False, with_kwargs=True, is_part_of_forward=True)
 
 
 def adapters_of(layer: Any) -> tuple[Parameter, ...]:

@@ -145,8 +145,9 @@ def test_adapters_are_saved_and_other_hooks_see_them(tmp_path):
     mp.save(tmp_path / "net.safetensors", net)
     other.down.register_forward_hook(lambda module, args, output: seen.append(output))
     mp.load(tmp_path / "net.safetensors", nn.lora(other, "*", 3, 6))
+    other.down.register_forward_hook(lambda module, args, output: seen.append(output), prepend=True)
     other(X)
-    close(seen[0], reference(net)(*adapters(net)))
+    close(mp.stack(seen), np.stack([reference(net)(*adapters(net))] * 2))
 
 
 def test_every_linear_layer_of_gpt_is_adapted():
