@@ -20,6 +20,7 @@ from mpipar.io._errors import FormatError
 from mpipar.models._cache import Cache, empty_cache
 from mpipar.models._generate import Scorer, as_prompts, as_stops, extend
 from mpipar.models._sampling import Sampler
+from mpipar.nn._module import members
 from mpipar.nn._parallelize import parallelize
 
 STD = 0.02
@@ -71,6 +72,25 @@ class Decoder(nn.Module):
             parallelize(block, stages[index * count // len(self.blocks)], cuts(matrices | biases))
         parallelize(self.head, stages[-1], cuts({"weight": 0}))
         parallelize(self.embed, stages[0], cuts({"tokens.weight": 0}))
+
+    def _weights_to_save(self, layers: Container[str]) -> dict[str, Tensor]:
+        """The tensors by path, with those of a block's `layers` under every block that has them, shared or not."""
+        state = self.state_dict()
+        for path, x in members(self):
+            if isinstance(x, Tensor) and path.startswith("blocks.") and path.split(".")[-2] in layers:
+                state[path] = x
+        family, (table, head) = type(self).__name__, (x.weight.shape for x in (self.embed.tokens, self.head))
+        if table != head:
+            raise FormatError(f"{family} has one shape for its table and its head, not {table} and {head}; use mp.save")
+        first, *others = (
+            {path.removeprefix(prefix): x.shape for path, x in state.items() if path.startswith(prefix)}
+            for prefix in (f"blocks.{index}." for index in range(len(self.blocks)))
+        )
+        for index, shapes in enumerate(others, 1):
+            if differing := sorted(name for name, _ in shapes.items() ^ first.items()):
+                cure = "call nn.merge_lora first" if any("lora" in name for name in differing) else "use mp.save"
+                raise FormatError(f"{family}'s blocks are alike, but 0 and {index} differ in {differing[0]!r}; {cure}")
+        return state
 
     def _vectors(self, tokens: Tensor, caches: list[Cache] | None = None, at: Tensor | None = None) -> Tensor:
         x = self.embed(tokens) if at is None else self.embed(tokens, at=at)

@@ -29,10 +29,10 @@ class Scorer(NamedTuple):
 
 def as_prompts(prompt: Any, vocab_size: int) -> tuple[list[list[int]], bool]:
     """The prompts as lists, and whether there was a batch of them."""
-    prompt = prompt.numpy() if isinstance(prompt, Tensor) else prompt
+    prompt = _as_list(prompt)
     try:
-        is_batch = np.ndim(prompt[0]) > 0 or isinstance(prompt[0], bytes)
-        rows = [list(row) for row in (prompt if is_batch else [prompt])]
+        is_batch = isinstance(first := _as_list(prompt[0]), bytes) or np.ndim(first) > 0
+        rows = [[*map(_as_list, _as_list(row))] for row in (prompt if is_batch else [prompt])]
     except (TypeError, LookupError):
         rows = [[]]
     if not all(row and _are_tokens(row, vocab_size) for row in rows):
@@ -42,15 +42,20 @@ def as_prompts(prompt: Any, vocab_size: int) -> tuple[list[list[int]], bool]:
 
 def as_stops(eos: Any, vocab_size: int) -> set[int]:
     """The tokens that end a row."""
-    eos = eos.numpy() if isinstance(eos, Tensor) else eos
-    stops = [] if eos is None else list(eos) if np.iterable(eos) else [np.asarray(eos)[()]]
+    eos = _as_list(eos)
+    stops = [] if eos is None else [*map(_as_list, eos)] if np.iterable(eos) else [eos]
     if not _are_tokens(stops, vocab_size):
         raise ArgumentError(f"eos is a token from 0 to {vocab_size - 1}, a list of such tokens, or None, not {eos!r}")
     return {int(token) for token in stops}
 
 
+def _as_list(x: Any) -> Any:
+    """An array or a tensor of any library as lists, or as a number if it has no dims."""
+    return x.tolist() if hasattr(x, "tolist") else x
+
+
 def _are_tokens(items: list[Any], vocab_size: int) -> bool:
-    return all(isinstance(token, int | np.integer) and 0 <= int(token) < vocab_size for token in items)
+    return all(isinstance(token, int) and 0 <= token < vocab_size for token in items)
 
 
 def extend(rows: list[list[int]], model: Scorer, count: int, choose: Sampler, stops: set[int]) -> None:

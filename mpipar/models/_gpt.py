@@ -8,6 +8,7 @@ from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.operands import Operand, as_tensor
 from mpipar._tensor.tensor import Tensor
+from mpipar.io._errors import FormatError
 from mpipar.io._together import PathLike
 from mpipar.models._activations import ACTIVATIONS
 from mpipar.models._cache import Cache, self_attention
@@ -142,12 +143,17 @@ class GPT(Decoder):
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write `config.json` and `model.safetensors`, for `from_pretrained` or for `transformers`."""
-        sizes = self.vocab_size, self.context, self.width, len(self.blocks), self.heads
+        state = self._weights_to_save(NAMING.inside)
+        sizes = len(self.head.weight), len(self.embed.positions.weight), self.width, len(self.blocks), self.heads
         config = self._config | dict(zip(SIZES, sizes))
         config["n_inner"] = self.blocks[0].up.weight.shape[1]
         config["tie_word_embeddings"] = self.head.weight is self.embed.tokens.weight
         config |= current_settings(self._settings(), "GPT-2", DROPOUTS)
-        save_folder(folder, config_text(DEFAULTS | config, "GPT2LMHeadModel"), self.state_dict(), NAMING)
+        config, plain = DEFAULTS | config, 1 / math.sqrt(self.width // self.heads)
+        for layer, block in enumerate(self.blocks):
+            if not math.isclose(block._scale or plain, attention_scale(config, layer)):
+                raise FormatError(f"block {layer} scales its attention as GPT-2 would not in that place; use mp.save")
+        save_folder(folder, config_text(config, "GPT2LMHeadModel"), state, NAMING)
 
     def _settings(self) -> Settings:
         return {

@@ -10,7 +10,6 @@ from mpipar._tensor.creation import arange
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.operands import Operand, as_tensor
 from mpipar._tensor.tensor import Tensor
-from mpipar.io._errors import FormatError
 from mpipar.io._hub import read_texts, write_into
 from mpipar.io._together import PathLike
 from mpipar.models import _llama_files
@@ -196,16 +195,15 @@ class Llama(Decoder):
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write `config.json` and `model.safetensors`, for `from_pretrained` or for `transformers`."""
-        sizes = self.vocab_size, self.context, self.width, len(self.blocks), self.heads
+        state = self._weights_to_save(NAMING.inside)
+        sizes = len(self.head.weight), self.context, self.width, len(self.blocks), self.heads
         config = self._config | dict(zip(SIZES, sizes))
         config |= current_settings(self._settings(), "Llama", ["attention_dropout"])
         config["intermediate_size"] = self.blocks[0].up.weight.shape[1]
         config["tie_word_embeddings"] = self.head.weight is self.embed.tokens.weight
-        biases = {frozenset(name for name in _LINEAR if getattr(block, name).bias is not None) for block in self.blocks}
-        if len(biases) > 1:
-            raise FormatError("Llama has the same biases in every block, but this model does not; use mp.save")
-        fields = _llama_files.fields_to_save(config, biases.pop(), [block.window for block in self.blocks])
-        save_folder(folder, config_text(fields, ARCHITECTURES[fields["model_type"]]), self.state_dict(), NAMING)
+        biases = {name for name in _LINEAR if getattr(self.blocks[0], name).bias is not None}
+        fields = _llama_files.fields_to_save(config, biases, [block.window for block in self.blocks])
+        save_folder(folder, config_text(fields, ARCHITECTURES[fields["model_type"]]), state, NAMING)
         for name, text in self._companions.items():
             write_into(folder, name, text)
 

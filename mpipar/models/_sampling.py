@@ -31,8 +31,11 @@ class Sampler:
 
     def __call__(self, logits: np.ndarray) -> list[int]:
         """A token for each row of [batch, vocabulary]. Tokens that tie with the last one that is kept are kept too."""
+        likeliest = logits.argmax(-1)  # or the first NaN
+        if not np.isfinite(logits[np.arange(len(logits)), likeliest]).all():
+            raise ArgumentError("the model's logits are NaN or infinite; check its weights, and whether they diverged")
         if not self.temperature:
-            return logits.argmax(-1).tolist()
+            return likeliest.tolist()
         scores = logits.astype(np.float64)
         scores = (scores - scores.max(-1, keepdims=True)) / self.temperature
         if self.top_k is not None and self.top_k < scores.shape[-1]:

@@ -9,6 +9,7 @@ from oracles import close
 
 import mpipar as mp
 from mpipar.models._cache import Cache, self_attention
+from mpipar.models._sampling import Sampler
 
 VOCAB = 29
 
@@ -120,3 +121,13 @@ def test_sizes_that_make_no_llama_are_refused(tmp_path):
     with pytest.raises(mp.FormatError, match="biases on .'up'"):
         mp.models.Llama(biases=["up"]).save_pretrained(tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("dtype", [mp.float32, mp.bfloat16])
+def test_no_token_is_made_of_logits_that_are_no_numbers(dtype):
+    for bad in np.nan, np.inf:
+        logits = np.array([[1, 2, -np.inf], [3, bad, 4]], dtype)
+        for temperature in 0, 1:
+            with pytest.raises(mp.ArgumentError, match="NaN or infinite"):
+                Sampler(temperature, None, None)(logits)
+    assert Sampler(0, None, None)(logits[:1]) == [1]

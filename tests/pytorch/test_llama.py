@@ -1,5 +1,6 @@
 """models.Llama against `transformers`, on tiny random models."""
 
+import copy
 import json
 import warnings
 
@@ -184,3 +185,45 @@ def test_stored_frequencies_are_skipped_in_silence(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         close(mp.models.Llama.from_pretrained(tmp_path)(TOKENS), expected)
+
+
+def test_prompts_may_be_tensors_of_either_library(tmp_path):
+    model = mp.models.Llama.from_pretrained(write_model(tmp_path))
+    expected = model.generate(TOKENS, 2, 0)
+    for prompts in torch.tensor(TOKENS), [*torch.tensor(TOKENS)], [*mp.tensor(TOKENS)]:
+        assert model.generate(prompts, 2, 0).tolist() == expected.tolist()
+    found = model.generate(torch.tensor(TOKENS[0]), 2, 0, eos=torch.tensor(expected[:1, -2]))
+    assert found.tolist() == expected[0, :-1].tolist()
+
+
+@pytest.mark.parametrize("family", [mp.models.GPT, mp.models.Llama])
+def test_a_model_that_was_rebuilt_opens_as_it_is_or_is_not_saved(tmp_path, family):
+    model = family(30, 8, 12, 2, 3)
+    model.embed.tokens = mp.nn.Embedding(37, 12)
+    model.head.weight = model.embed.tokens.weight
+    if family is mp.models.GPT:
+        model.embed.positions, model.context = mp.nn.Embedding(11, 12), 11
+    model.blocks.append(model.blocks[0])
+    model.load_state_dict({key: mp.random.normal(x.shape, std=0.5) for key, x in model.state_dict().items()})
+    model.save_pretrained(tmp_path)
+    close(model(TOKENS), their_logits(tmp_path))
+
+    def refused(changed, message):
+        with pytest.raises(mp.FormatError, match=message):
+            changed.save_pretrained(tmp_path)
+
+    for pattern in "blocks.1.up", "**.up":
+        refused(mp.nn.lora(copy.deepcopy(model), pattern, 1, 1), "call nn.merge_lora first")
+    model.blocks[1].up = mp.nn.Linear(12, 5, bias=family is mp.models.GPT)
+    refused(model, "0 and 1 differ in 'up.")
+    model.head.weight = mp.nn.Embedding(3, 12).weight
+    refused(model, r"not \(37, 12\) and \(3, 12\)")
+
+
+def test_a_gpt_block_that_is_scaled_by_its_place_is_not_saved_in_another(tmp_path):
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_head=2, n_layer=2, scale_attn_by_inverse_layer_idx=True)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    model = mp.models.from_pretrained(tmp_path)
+    del model.blocks[0]
+    with pytest.raises(mp.FormatError, match="block 0 scales its attention"):
+        model.save_pretrained(tmp_path)
