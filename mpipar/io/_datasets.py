@@ -1,6 +1,7 @@
 """Reads some rows of any kind of dataset."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class Columns:
     def __init__(self, structure: Structure, arrays: list[np.ndarray]) -> None:
         if len({array.shape[:1] for array in arrays}) > 1 or not arrays[0].ndim:
             raise ShapeError(f"the arrays of a dataset need one number of rows, not shapes {[a.shape for a in arrays]}")
+        if any(array.dtype.kind == "O" for array in arrays):
+            raise DTypeError("an array of objects cannot be stacked; give the loader a collate_fn, such as pad_batch")
         self._structure, self._arrays, self.size = structure, arrays, len(arrays[0])
 
     def fingerprint(self) -> object:
@@ -61,16 +64,38 @@ class Items:
         return self._dataset[row]
 
 
-def as_arrays(item: Any) -> Any:
+class _Rows:
+    """Columns of any kind, such as lists of strings or of sequences, as a list of items."""
+
+    def __init__(self, structure: Structure, columns: list[Any]) -> None:
+        lengths = [len(column) if isinstance(column, Sized) else None for column in columns]
+        if len(set(lengths)) > 1 or None in lengths:
+            raise ShapeError(f"the columns of a dataset need one number of rows, not {lengths}")
+        self._structure, self._columns = structure, columns
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, row: int) -> Any:
+        return unflatten(self._structure, [copy.copy(column[row]) for column in self._columns])
+
+
+def as_arrays(item: Any, name: str = "") -> Any:
     """`item` with an array for each of its fields."""
     if isinstance(item, Mapping):
-        return {key: as_arrays(field) for key, field in item.items()}
+        return {key: as_arrays(field, f"{name}[{key!r}]") for key, field in item.items()}
     if isinstance(item, tuple):
-        fields = [as_arrays(field) for field in item]
+        fields = [as_arrays(field, f"{name}[{index}]") for index, field in enumerate(item)]
         return type(item)(*fields) if hasattr(item, "_fields") else tuple(fields)
     if isinstance(item, Tensor):
         raise DTypeError("the items of a dataset are read by some ranks only, so they must be arrays, not Tensors")
-    return as_array(item)
+    try:
+        return as_array(item)
+    except DTypeError as error:
+        if not name:
+            raise
+        cure = "leave it out, or handle it in a collate_fn"
+        raise DTypeError(f"the field {name} is no array of numbers; {cure} ({error})") from None
 
 
 def describe(fields: list[np.ndarray]) -> str:
@@ -86,9 +111,15 @@ def unlike(row: int, form: str, other_row: int, other_form: str) -> ShapeError:
     )
 
 
-def as_source(dataset: Any) -> Columns | Items:
+def as_source(dataset: Any, is_collated: bool) -> Columns | Items:
     """The reader for `dataset`. A list is a list of items, and a tuple or a dict holds columns."""
+    if isinstance(dataset, Mapping) and not isinstance(dataset, dict) and isinstance(next(iter(dataset), 0), str):
+        dataset = dict(dataset)  # a tokenizer's result, whose length counts its fields
     if isinstance(dataset, np.ndarray | tuple | dict):
+        columns: list[Any] = []
+        structure = flatten(dataset, columns, lambda x: not isinstance(x, tuple | dict))
+        if is_collated and any(isinstance(x, list) or getattr(x, "dtype", None) == np.object_ for x in columns):
+            return Items(_Rows(structure, columns))
         arrays: list[np.ndarray] = []
         structure = flatten(as_arrays(dataset), arrays)
         if arrays:

@@ -63,3 +63,5 @@ def _decoded(file: io.BufferedReader, encoding: str, refused: re.Pattern[str], p
     except UnicodeError as error:
         reason = getattr(error, "reason", error)
         raise FormatError(f"{path} is truncated, or its encoding is not {encoding} ({reason}); {_CURE}") from None
+    finally:
+        text.close()

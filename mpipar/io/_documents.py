@@ -1,12 +1,13 @@
 """The documents in a text file, a file of JSON Lines, or a folder of either."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from mpipar.io._decoding import pieces
-from mpipar.io._errors import FormatError, listed
+from mpipar.io._errors import FileError, FormatError, listed
 
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}
@@ -27,6 +28,8 @@ class Documents:
 
     def __iter__(self) -> Iterator[Iterable[str]]:
         for path in self._files():
+            if path != self._path and not os.access(path, os.R_OK):
+                raise FileError(f"cannot read {path}: it is a broken link, or not readable; remove it from the folder")
             if self._fields:
                 yield from ([text] for text in self._records(path))
             else:

@@ -76,7 +76,7 @@ class DataLoader:
         self._layout = _widest_layout(mesh, placements)
         self.epoch = self._position = 0
         with together("read the dataset"):
-            self._source = as_source(dataset)
+            self._source = as_source(dataset, collate_fn is not None)
             if self._source.size < self._least:
                 raise ArgumentError(f"the dataset has {self._source.size} items, and a batch needs {self._least}")
         settings = self._batch, self._least, self._shuffle, self._seed, self._layout.digest, collate_fn is None

@@ -74,9 +74,26 @@ def test_each_field_has_its_own_length_and_pad_value():
         (lambda: pad_batch([{"a": [1]}, {"b": [1]}]), "the same fields"),
         (lambda: pad_batch([(np.ones((1, 2)),), (np.ones((1, 3)),)]), r"only in their length, but item\[0\]"),
         (lambda: pad_batch([1, []]), "only in their length"),
+        (lambda: pad_batch([{"a": [1], "text": "one"}]), r"the field \['text'\] is no array of numbers; leave it out"),
+        (lambda: DataLoader({"a": [[1], [1, 2]]}, 2), r"the field \['a'\] .* collate_fn"),
+        (lambda: DataLoader(np.array([[1], [1, 2]], object), 2), "array of objects .* collate_fn"),
+        (lambda: DataLoader({"a": [1, 2], "b": [3]}, 2, collate_fn=list), r"one number of rows, not \[2, 1\]"),
         (lambda: DataLoader(ITEMS, 2, collate_fn="pad"), "collate_fn is a function"),
     ],
 )
 def test_bad_input_is_refused(call, words):
     with pytest.raises(mp.Error, match=words):
         call()
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_columns_may_hold_sequences_and_strings(kind):
+    tokens = [item["tokens"] for item in ITEMS]
+    columns = kind(tokens=tokens, row=np.arange(7))
+    for found, expected in zip(*(DataLoader(x, 3, collate_fn=pad_batch) for x in (columns, ITEMS)), strict=True):
+        assert {key: x.tolist() for key, x in found.items()} == {key: x.tolist() for key, x in expected.items()}
+    [batch] = DataLoader(np.array(tokens, object), 7, collate_fn=pad_batch)
+    assert batch.tolist() == pad_batch(tokens).tolist()
+    texts = DataLoader(kind(text=["a", "bc", "d"]), 2, collate_fn=lambda items: [x["text"] for x in items])
+    assert list(texts) == [["a", "bc"], ["d"]]
+    assert [batch["x"].tolist() for batch in DataLoader(kind(x=[4, 5, 6]), 2)] == [[4, 5], [6]]

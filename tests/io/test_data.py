@@ -252,6 +252,17 @@ def test_a_folder_is_its_files_in_order(path):
     on_rank_zero(lambda: (path / "b" / "y.jsonl.gz").write_bytes(gzip.compress(b'{"text": "four"}')))
     with pytest.warns(UserWarning, match="skipped .*a.md") if mp.rank() == 0 else nullcontext():
         assert mp.io.load_text(path, field="text").tobytes() == b"four\n\n"
+    on_rank_zero(lambda: (path / "b" / "gone").symlink_to(path / "nowhere"))
+    with pytest.raises(mp.FileError, match="gone: it is a broken link"):
+        mp.io.load_text(path)
+
+
+def test_a_text_that_has_been_read_is_closed(path):
+    on_rank_zero(lambda: path.write_bytes(b"one\r\n"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mp.io.load_text(path)
+    assert [str(warning.message) for warning in caught] == []
 
 
 def test_a_resumed_log_drops_the_steps_that_come_again(path):
