@@ -1,5 +1,6 @@
 """What a run prints, logs and profiles."""
 
+import math
 import sys
 import time
 from argparse import Namespace
@@ -10,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 import mpipar as mp
+from mpipar.train._flags import require
 
 
 class Progress:
@@ -53,7 +55,7 @@ class Progress:
             yield number, rows
 
     def record(self, number: int, loss: float) -> None:
-        """Show and log a finished step. The run's last is logged with the held-out loss."""
+        """Show and log a finished step. The run's last is logged with the held-out loss. Neither may be NaN."""
         args, self._latest = self._args, number
         if number == self._profiled[-1]:
             self._profile.close()
@@ -64,6 +66,8 @@ class Progress:
         if number == args.steps:
             self._scores = {"held_out_loss": self._held_out_loss()}
         self._log.write(number, loss=loss, **self._scores)
+        is_finite = all(map(math.isfinite, (loss, *self._scores.values())))
+        require(is_finite, f"the run has diverged at step {number}, which is not saved; use a lower --lr")
 
     def print_summary(self, tokenizer: mp.io.Tokenizer) -> None:
         """Say where the run stopped or, if it is complete, print the held-out loss and a sample."""

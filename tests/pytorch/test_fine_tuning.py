@@ -90,3 +90,11 @@ def test_a_tokenizer_that_is_too_large_is_refused(folder, train):
     mp.models.Llama(5, width=8, layers=1).save_pretrained(folder / "small")
     with pytest.raises(mp.ArgumentError, match="base has 8 tokens, and small only 5"):
         train(f"{FLAGS} --pretrained small --tokenizer base")
+
+
+def test_a_run_that_diverges_keeps_its_checkpoint_and_exports_nothing(folder, train):
+    train(f"{LORA} --checkpoint good --stop-after 2")
+    saved = (folder / "good").read_bytes()
+    with pytest.raises(mp.ArgumentError, match="diverged at step"):
+        train(f"{LORA} --checkpoint good --resume --lr 1e30 --export ruined")
+    assert (folder / "good").read_bytes() == saved and not (folder / "ruined").exists()
