@@ -106,8 +106,8 @@ def as_list(params: Any, taker: str) -> list[Any]:
     refuse_pytorch(params, taker)
     if not np.iterable(params) and not isinstance(params, Tensor):
         raise DTypeError(f"{taker} takes tensors, such as model.parameters(), not a {type(params).__name__}")
-    if isinstance(params, set | frozenset) and len(params) > 1 and now.engine.grid.size > 1:
-        raise DTypeError(f"{taker} needs its tensors in a list, since a set has another order on each rank")
+    if isinstance(params, set | frozenset):  # its order differs between ranks, and that of the program does not
+        params = sorted(params, key=lambda x: x._value.serial if isinstance(x, Tensor) else 0)
     given = [params] if isinstance(params, Tensor) else list(params)
     for item in given:
         refuse_pytorch(item, taker)

@@ -184,8 +184,8 @@ def test_parameters_that_come_the_wrong_way_are_refused():
     layer.bias.grad = np.ones(2)
     with pytest.raises(mp.ArgumentError, match="use add_param_group"):
         optimizer.step()
-    with mp.dry_run(2):
-        params = set(mp.nn.Linear(2, 2).parameters())
-        for take in mp.optim.Adam, lambda x: mp.optim.Adam([{"params": x}]), lambda x: mp.optim.clip_grad_norm(x, 1):
-            with pytest.raises(mp.DTypeError, match="a set has another order on each rank"):
-                take(params)
+
+
+def test_a_set_of_parameters_has_one_order_on_all_ranks():
+    parameters = [mp.nn.Parameter(np.ones(size)) for size in range(1, 30)]
+    assert [x.size for x in mp.optim.Adam(set(parameters)).param_groups[0]["params"]] == [*range(1, 30)]
