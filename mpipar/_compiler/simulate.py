@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from mpipar._compiler.compile import Compilation
 from mpipar._compiler.schedule import events_of
 from mpipar._compiler.steps import Step
 from mpipar._machine.cost import CostModel, Price, price
+from mpipar._sharding.exchange import exchanges
 from mpipar._sharding.network import Network
 
 
@@ -80,7 +82,7 @@ def simulate(
         if cost is not None:
             prices[step] = Price(0, 0, cost(work)) if step.legs else Price(cost(work))
     alike = _alike(compilation)
-    spans = _played(compilation, list(alike), prices, works)
+    spans = _played(compilation, alike, prices, works)
     duration, timelines = max((span.stop for some in spans.values() for span in some), default=0.0), []
     for first, ranks in alike.items():
         busy = sum(span.stop - span.start for span in spans[first] if span.state == "compute")
@@ -102,23 +104,29 @@ def _alike(compilation: Compilation) -> dict[int, list[int]]:
 
 
 def _played(
-    compilation: Compilation, ranks: list[int], prices: Mapping[Step, Price], works: Mapping[Step, Work]
+    compilation: Compilation, alike: Mapping[int, list[int]], prices: Mapping[Step, Price], works: Mapping[Step, Work]
 ) -> dict[int, list[Span]]:
-    programs = {rank: events_of(compilation.events, rank) for rank in ranks}
-    members: dict[Step, set[int]] = defaultdict(set)
-    for rank, program in programs.items():
-        for _, step in program:
-            members[step].add(rank)
-    started: dict[Step, list[float]] = defaultdict(list)
-    flights: dict[Step, tuple[float, float]] = {}
-    clocks, free_links, done = dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0.0), dict.fromkeys(ranks, 0)
-    spans: dict[int, list[Span]] = {rank: [] for rank in ranks}
+    programs = {rank: events_of(compilation.events, rank) for rank in alike}
+    firsts = {rank: first for first, ranks in alike.items() for rank in ranks}
+    started: dict[Step, dict[int, float]] = defaultdict(dict)
+    flights: dict[tuple[Step, int], tuple[float, float]] = {}
+    clocks, free_links, done = dict.fromkeys(alike, 0.0), dict.fromkeys(alike, 0.0), dict.fromkeys(alike, 0)
+    spans: dict[int, list[Span]] = {rank: [] for rank in alike}
+
+    @cache
+    def group(step: Step, rank: int) -> set[int]:
+        """Groups on different stages may share a step, but they do not wait for each other."""
+        legs = step.legs if len(alike) > 1 else ()
+        sides = (side for leg in legs for x in exchanges(leg, rank) for side in (x.sends, x.receives))
+        return {rank, *(firsts[peer] for side in sides for peer in side.peers.tolist())}
 
     def depart(step: Step) -> None:
         _, link, latency = prices[step]
-        begun = max(*started[step], *(free_links[rank] * (link > 0) for rank in members[step]))
-        flights[step] = begun, begun + link + latency
-        free_links.update(dict.fromkeys(members[step] if link else (), begun + link))
+        for rank in started[step]:
+            if (step, rank) not in flights and group(step, rank) <= started[step].keys():
+                begun = max(*(started[step][x] for x in group(step, rank)), free_links[rank] * (link > 0))
+                flights[step, rank] = begun, begun + link + latency
+                free_links[rank] = begun + link if link else free_links[rank]
 
     def advance(rank: int) -> bool:
         before = done[rank]
@@ -128,11 +136,10 @@ def _played(
                 clocks[rank] += core
                 spans[rank].append(Span("compute", time, clocks[rank], work))
             elif action == "start":
-                started[step].append(time)
-                if len(started[step]) == len(members[step]):
-                    depart(step)
-            elif step in flights:
-                begun, arrived = flights[step]
+                started[step][rank] = time
+                depart(step)
+            elif (step, rank) in flights:
+                begun, arrived = flights[step, rank]
                 clocks[rank] = max(time, arrived) + core
                 spans[rank].append(Span("transfer", begun, arrived + core, work))
                 spans[rank] += [Span("wait", time, clocks[rank], work)] if clocks[rank] > time else []
@@ -141,7 +148,7 @@ def _played(
             done[rank] += 1
         return done[rank] > before
 
-    while sum(map(advance, ranks)):
+    while sum(map(advance, alike)):
         pass
-    assert all(done[rank] == len(programs[rank]) for rank in ranks), "projections of one order cannot deadlock"
+    assert all(done[rank] == len(programs[rank]) for rank in alike), "projections of one order cannot deadlock"
     return spans

@@ -15,6 +15,7 @@ from mpipar._backends.c.backend import CBackend
 from mpipar._backends.c.launch import SingleCall
 from mpipar._base import dtypes
 from mpipar._ir.primitive import Op
+from mpipar._partition.caches import attended
 from mpipar._tensor.tensor import read, wrap
 
 pytestmark = pytest.mark.quick
@@ -108,11 +109,20 @@ def test_a_reduction_agrees_with_numpy(kind):
         assert_agree(compiled, eager, str(eager.dtype))
 
 
+def from_cache(q, k, v):
+    """It has no gradient."""
+    spans = mp.tensor(np.array([[0, 3], [2, 5]])[:, None, None])
+    with mp.no_grad():
+        seen = wrap(attended(*map(read, (q, k, v, spans)), 0.5))
+    return q * seen + k[:, :, :1] * v[:, :, :1]
+
+
 # Between them, these functions and their gradients use every pattern. Each comes with its float32 operands' shapes.
 PROGRAMS = [
     (lambda x, w, b, v: (x @ w + b) @ v.T, (5, 7), (7, 3), (5, 3), (4, 3)),
     (lambda x, w: mp.grouped_matmul(x, w, np.array([2, 0, 7])), (11, 7), (3, 7, 5)),
     (lambda q, k, v: mp.attention(q, k, v, causal=True), *[(2, 3, 5, 4)] * 3),
+    (from_cache, (2, 3, 1, 4), *[(2, 3, 5, 4)] * 2),
     (lambda table: mp.take(table, np.array([[2, 0], [2, 4]]), 0), (5, 3)),
     (lambda x: x * copied(x.T).T, (4, 5)),
     (lambda x: mp.roll(x, (1, -2), (0, 1)), (4, 5)),
