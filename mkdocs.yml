@@ -43,6 +43,7 @@ nav:
   - tutorial.md
   - pytorch.md
   - Guides:
+      - autoshard.md
       - parallelism.md
       - halos.md
       - sequences.md

@@ -5,14 +5,11 @@ compared with the time that its bytes need at that rate.
 """
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from link import across_link
+
 WAYS = ("sequential", "messages"), ("interleave", "mpi"), ("interleave", "messages")
 """Schedules, each with a setting for collectives."""
 
@@ -46,19 +43,7 @@ def on_each_host(schedule: str, collectives: str) -> None:
 
 
 def measure(rate: str, way: tuple[str, str]) -> list[float]:
-    sys.path.insert(0, str(ROOT / "tests" / "helpers"))
-    from cluster import remote_shell, two_hosts
-
-    with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
-        for host in hosts:
-            shape = f"ip link set wire mtu 9000 && tc qdisc add dev wire root tbf rate {rate} burst 64kb latency 100ms"
-            subprocess.run([*host.enter(), "sh", "-c", shape], check=True)
-        launcher = ["-launcher", "ssh", "-launcher-exec", remote_shell(hosts, Path(folder, "ssh"))]
-        places = ["-localhost", hosts[0].address, "-hosts", ",".join(host.address for host in hosts), "-n", "2"]
-        mpirun = ["timeout", "300", Path(sys.executable).with_name("mpirun"), *launcher, *places]
-        environment = os.environ | {"UCX_TLS": "tcp,self", "OMP_NUM_THREADS": "1"}
-        output = subprocess.check_output([*hosts[0].enter(), *mpirun, sys.executable, __file__, *way], env=environment)
-    return json.loads(output.splitlines()[-1])
+    return json.loads(across_link(rate, __file__, *way).splitlines()[-1])
 
 
 if sys.argv[1:]:

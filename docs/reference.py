@@ -17,7 +17,7 @@ PAGES = {
     "models": ("Models", r"\.models\b"),
     "operators": ("Operators", r"\.(_ops(?!\.sampling)|linalg|local_map)\b"),
     "compiling": ("Gradients and compiling", r"\.(gradients|jit|microbatch|control|custom_vjp)$"),
-    "world": ("Ranks and meshes", r"\.(world|mesh|placements)$"),
+    "world": ("Ranks and meshes", r"\.(world|mesh|placements|_auto\.\w+)$"),
     "tools": ("Plans, profiles and tests", r"\.(_report|nans|visualize|profiler|tracing|collective|testing|debug)\b"),
     "tensors": ("Tensors", r""),
 }

@@ -8,6 +8,7 @@ import numpy as np
 from mpipar._auto.dims import TiedDims
 from mpipar._auto.loss import Batch, Loss
 from mpipar._auto.meshes import WEIGHTS, Mesh, meshes_for
+from mpipar._ir.context import now
 from mpipar._ir.graph import Graph
 from mpipar._partition.zero import split_over
 from mpipar._sharding.grid import world_grid
@@ -43,14 +44,14 @@ class Candidate(NamedTuple):
     @property
     def schedule(self) -> str:
         """Of its micro-batches."""
-        return "interleave" if self.interleaves else "sequential"
+        return "interleave" if self.interleaves else "1f1b" if self.mesh.stages > 1 else "sequential"
 
 
-def is_pinned(tensor: Tensor) -> bool:
-    """Whether the user has laid it out."""
+def _is_pinned(tensor: Tensor, keeps: bool) -> bool:
     layout = tensor._value.type.layout
     is_unplaced = layout.is_replicated and layout.grid is world_grid(layout.grid.size)
-    return layout is not tensor._automatic_layout and not is_unplaced
+    is_users = layout is not tensor._automatic_layout and not is_unplaced
+    return is_users and (keeps or layout.grid.size < now.engine.grid.size)
 
 
 class Space:
@@ -59,11 +60,12 @@ class Space:
     Args:
         tensors: The model's, by path.
         loss: The trace of the loss.
-        partitioned: Its graph of primitives.
+        partitioned: Its graph of primitives, with nothing cut.
         batch: Its arguments.
         hosts: A number for the host of each rank.
         blocks: How many modules can be recomputed.
         may_split: Whether micro-batches give the same loss.
+        keeps: Whether tensors that the user has laid out stay so. Those of a pipeline stage always do.
     """
 
     def __init__(
@@ -75,9 +77,10 @@ class Space:
         hosts: np.ndarray,
         blocks: int,
         may_split: bool,
+        keeps: bool,
     ) -> None:
         self.types = [x._value.type for x in tensors.values()]
-        self.pinned = [*map(is_pinned, tensors.values())]
+        self.pinned = [_is_pinned(x, keeps) for x in tensors.values()]
         self._are_parameters = [x._is_parameter for x in tensors.values()]
         twins = dict(zip(loss.graph.inputs, partitioned.inputs))
         free = {twins[x]: at for x, at in loss.state.items() if not self.pinned[at]}
@@ -128,9 +131,13 @@ class Space:
         """With one thing changed that may save time."""
         return self._distinct(list(self._near(candidate)))
 
-    def leaner(self, candidate: Candidate, excess: float) -> list[Candidate]:
-        """With one thing changed that saves memory. Its activations take `excess` times the room that they have."""
-        found = [candidate._replace(zero=3 if candidate.zero else 1), candidate._replace(recomputed=self.blocks)]
+    def with_less_state(self, candidate: Candidate) -> list[Candidate]:
+        """With the next stage of ZeRO."""
+        return self._distinct([candidate._replace(zero=3 if candidate.zero else 1)])
+
+    def with_less_activations(self, candidate: Candidate, excess: float) -> list[Candidate]:
+        """With recomputation, and with more micro-batches. Its own take `excess` times the room that they have."""
+        found = [candidate._replace(recomputed=self.blocks)]
         rows = self._rows // candidate.mesh.count(0)
         wanted = int(min(np.ceil(candidate.pieces * max(excess, 1.01)), rows, _MOST_PIECES))
         even = [n for n in range(max(wanted, 1), min(2 * wanted, _MOST_PIECES) + 1) if rows % n == 0]
@@ -140,7 +147,7 @@ class Space:
     def leanest(self, candidate: Candidate) -> list[Candidate]:
         """With all that saves memory, and with all but micro-batches, whose sums of gradients take some."""
         lean = candidate._replace(zero=3, recomputed=self.blocks, pieces=1, interleaves=False)
-        return self._distinct([lean, *self.leaner(lean, np.inf)])
+        return self._distinct([lean, *self.with_less_activations(lean, np.inf)])
 
     def _near(self, candidate: Candidate) -> Iterator[Candidate]:
         mesh, kinds = candidate.mesh, candidate.kinds
@@ -155,6 +162,8 @@ class Space:
         yield candidate._replace(pieces=max(candidate.pieces // 2, 1), interleaves=False)
         if self._has_links and candidate.pieces <= 2:
             yield candidate._replace(pieces=2, interleaves=not candidate.interleaves)
+        if mesh.stages > 1:
+            yield candidate._replace(pieces=min(2 * candidate.pieces, _MOST_PIECES), interleaves=False)
 
     def _distinct(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """In one spelling each, without settings that can have no effect."""

@@ -1,26 +1,21 @@
 """What `autoshard` returns: the layouts, the prediction, and the reasons."""
 
-import glob
-import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from mpipar._auto.candidates import Candidate
 from mpipar._auto.loss import is_data
 from mpipar._auto.meshes import WEIGHTS
 from mpipar._auto.problem import Problem
+from mpipar._auto.script import Plan, plan_on, script_of
 from mpipar._auto.search import Search
 from mpipar._report.text import byte_size, duration, table
-from mpipar._sharding.layout import Layout
-from mpipar._sharding.placements import Placement, Shard
+from mpipar._sharding.placements import Placement
 from mpipar._tensor.distribute import shard_tensor
 from mpipar._tensor.mesh import ProcessMesh, mesh_of
 from mpipar._transforms.trees import tree_map
-from mpipar.nn._patterns import matching
 
 _RUNNERS_UP = 7
-Plan = dict[str, dict[str, Placement]]
 
 
 class Choice:
@@ -45,13 +40,13 @@ class Choice:
         self.placements: list[Placement] = space.placements(chosen)
         self.shard_over: str | None = chosen.shard_over
         layouts = dict(zip(problem.tensors, space.layouts(chosen)))
-        self.plan: Plan = _plan(layouts, chosen)
+        self.plan: Plan = plan_on(chosen.mesh.grid, layouts)
         self.recomputed: list[str] = list(problem.blocks)[: chosen.recomputed]
         self.micro_batches: int = chosen.pieces
         self.loss_fn: Callable[..., Any] = problem.in_pieces(chosen.pieces, chosen.schedule)
         self.seconds: float = score.seconds
         self.peak_bytes: int = int(score.peak_bytes)
-        self.script: str = self._script(chosen, combine)
+        self.script: str = script_of(problem, chosen, combine)
         self._table = _table(problem, search, chosen, memory)
 
     def shard(self, *batch: Any) -> tuple[Any, ...]:
@@ -63,47 +58,6 @@ class Choice:
 
     def __repr__(self) -> str:
         return f"<Choice of {self.mesh}: {duration(self.seconds)} a step, {byte_size(self.peak_bytes)} at the peak>"
-
-    def _script(self, chosen: Candidate, combine: str | None) -> str:
-        grid = chosen.mesh.grid
-        if grid.ranks == tuple(range(grid.size)) and all(name.isidentifier() for name in grid.names):
-            mesh = f"mp.make_mesh({', '.join(f'{name}={size}' for name, size in zip(grid.names, grid.shape))})"
-        else:
-            mesh = f"mp.ProcessMesh({self.mesh.ranks.tolist()}, {list(grid.names)})"
-        entries = "".join(f"\n    {pattern!r}: {_spelled(cuts)}," for pattern, cuts in self.plan.items())
-        lines = [
-            f"mesh = {mesh}",
-            f"mp.parallelize(model, mesh, {{{entries}\n}})" if entries else "mp.parallelize(model, mesh)",
-            f"placements, shard_over = {_spelled(self.placements)}, {self.shard_over!r}",
-        ]
-        if self.recomputed:
-            lines += [f"for block in map(dict(model.named_modules()).get, {self.recomputed}):"]
-            lines += ["    block.forward = mp.recompute(block.forward)"]
-        if chosen.pieces > 1:
-            options = f"combine={combine!r}, schedule={chosen.schedule!r}, split='strided'"
-            lines += [f"loss_fn = mp.microbatch(loss_fn, {chosen.pieces}, {options})"]
-        return "\n".join(lines)
-
-
-def _spelled(placements: object) -> str:
-    return re.sub(r"\b(Shard|Replicate)\(", r"mp.\1(", repr(placements))
-
-
-def _plan(layouts: Mapping[str, Layout], chosen: Candidate) -> Plan:
-    """Paths that differ only in their numbers share a pattern, if all that it matches are cut alike."""
-    grid = chosen.mesh.grid
-    cuts: Plan = {
-        path: {grid.names[axis]: Shard(dim) for dim, axes in enumerate(x.dims) for axis in axes if x.grid is grid}
-        for path, x in layouts.items()
-    }
-    families = defaultdict(list)
-    for path in filter(cuts.get, cuts):
-        families[".".join("*" if x.isdecimal() else x for x in glob.escape(path).split("."))].append(path)
-    plan = {}
-    for pattern, paths in families.items():
-        is_alike = len(paths) > 1 and all(cuts[x] == cuts[paths[0]] for x in matching(pattern, cuts))
-        plan.update({pattern: cuts[paths[0]]} if is_alike else {glob.escape(path): cuts[path] for path in paths})
-    return plan
 
 
 def _table(problem: Problem, search: Search, chosen: Candidate, memory: float) -> str:
@@ -139,7 +93,7 @@ def _table(problem: Problem, search: Search, chosen: Candidate, memory: float) -
         best_of_each.setdefault((candidate.mesh, search.peak_bytes(candidate) > memory), candidate)
     shown = list(dict.fromkeys([*best_of_each.values(), *ranked]))[: 1 + _RUNNERS_UP]
     rows = [["mesh", "layout", "step", "communicating", "peak", ""], *(row(x) for x in ranked if x in shown)]
-    return f"{table(rows, '<<>>><')}\n{len(search.estimates)} layouts were planned."
+    return f"{table(rows, '<<>>><')}\nLayouts planned: {len(search.estimates)}"
 
 
 def _measures(problem: Problem, candidate: Candidate) -> str:
@@ -152,8 +106,8 @@ def _measures(problem: Problem, candidate: Candidate) -> str:
         cut = [not names.isdisjoint(x.grid.names[axis] for axis in x.cut_axes) for x in space.layouts(candidate)]
         sizes = [type.size for type in space.types]
         share = sum(size for size, is_cut in zip(sizes, cut) if is_cut) / max(sum(sizes), 1)
-        words.append(f"{share:.0%} of weights cut")
+        words += [f"{share:.0%} of weights cut"] * bool(share)
     words += [f"ZeRO-{candidate.zero}"] * bool(candidate.zero)
     words += [f"{candidate.recomputed} of {space.blocks} blocks recomputed"] * bool(candidate.recomputed)
     words += [f"{candidate.pieces} micro-batches{' interleaved' * candidate.interleaves}"] * (candidate.pieces > 1)
-    return ", ".join(words) or "one process"
+    return ", ".join(words) or "nothing cut"

@@ -18,7 +18,7 @@ from mpipar._auto.scoring import Scorer
 from mpipar._auto.search import Search
 from mpipar._base.digest import text_digest
 from mpipar._base.errors import ArgumentError, TraceError
-from mpipar._ir.context import now
+from mpipar._ir.context import now, setting
 from mpipar._machine.cost import CostModel, checked
 from mpipar._machine.networks import network_on
 from mpipar._report.text import byte_size
@@ -40,6 +40,7 @@ def autoshard(
     combine: str | None = None,
     optimizer: Callable[..., Optimizer] = AdamW,
     clips: bool = False,
+    keep: bool = True,
 ) -> Choice:
     """Choose the mesh and the layouts for a training step, and lay the model out in place. All ranks must call it.
 
@@ -54,6 +55,7 @@ def autoshard(
             be tried. The step must then call `choice.loss_fn`.
         optimizer: Makes the step's optimizer from parameters and `shard_over=`.
         clips: Whether the step calls `clip_grad_norm`, which keeps all gradients until its end.
+        keep: With False, only pipeline stages stay as they are, as suits a model that was cut just to be loaded.
 
     Raises:
         ArgumentError: Nothing fits the memory. The message has the least that does, and the model is unchanged.
@@ -72,13 +74,14 @@ def autoshard(
     rates: CostModel = machine or (engine.machine if engine.records else Machine.measure())
     bound = given or rates.memory_bytes or math.inf
     scorer = Scorer(ranks, network, rates, optimizer, clips)
-    problem = Problem(model, loss_fn, Batch(batch), combine, network.hosts_of(np.arange(ranks)), scorer)
-    settings = repr((bound, rates, combine, bool(clips), list(problem.tensors)))
-    cure = "every rank must give it the same model, loss, shapes and settings"
-    agree(hash((problem.digest, text_digest(settings))), "the arguments of autoshard", cure)
-    search = Search(problem, bound)
-    if (chosen := search.fastest()) is None:
-        raise _too_little(search.peak_bytes(search.leanest()), bound, memory is None, combine)
+    with setting(warns=False):
+        problem = Problem(model, loss_fn, Batch(batch), combine, keep, network.hosts_of(np.arange(ranks)), scorer)
+        settings = repr((bound, rates, combine, bool(clips), list(problem.tensors), problem.space.pinned))
+        cure = "every rank must give it the same model, loss, shapes and settings"
+        agree(hash((problem.digest, text_digest(settings))), "the arguments of autoshard", cure)
+        search = Search(problem, bound)
+        if (chosen := search.fastest()) is None:
+            raise _too_little(search.peak_bytes(search.leanest()), bound, memory is None, combine)
     choice = Choice(problem, search, chosen, combine, bound)
     _lay_out(problem, chosen)
     return choice

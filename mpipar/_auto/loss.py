@@ -69,10 +69,8 @@ class Loss(NamedTuple):
     """The inputs that are the model's, each with its position among the model's tensors."""
 
 
-def trace_loss(
-    loss_fn: Callable[..., Any], batch: Batch, tensors: Sequence[Tensor], rows: int | None = None
-) -> tuple[Loss, Graph]:
-    """The loss on a batch, and its partitioned graph under the present layouts, whose inputs are in the same order."""
+def trace_loss(loss_fn: Callable[..., Any], batch: Batch, tensors: Sequence[Tensor], rows: int | None = None) -> Loss:
+    """The loss on a batch, or on so many `rows` of it."""
     args, given = batch.stand_ins(rows)
     compiled, holders = traced(loss_fn, *args)
     if compiled.calls_backward:
@@ -85,4 +83,4 @@ def trace_loss(
     writes = {at: None if old is None else graph.inputs[old] for at, old in enumerate(compiled.overwritten)}
     arguments = [x for x, holder in zip(graph.inputs, holders) if any(holder is tensor for tensor in given)]
     state = {x: positions[id(holder)] for x, holder in zip(graph.inputs, holders) if id(holder) in positions}
-    return Loss(graph, writes, arguments, state), compiled.partitioned
+    return Loss(graph, writes, arguments, state)

@@ -11,7 +11,7 @@ import numpy as np
 from mpipar._sharding.grid import Grid, grid_of
 from mpipar._sharding.layout import TensorType
 
-WEIGHTS, UNUSED = -1, -2
+WEIGHTS, STAGES = -1, -2
 """Roles. The others are dims of the batch."""
 
 
@@ -33,6 +33,11 @@ class Mesh(NamedTuple):
     def batch_parts(self) -> int:
         """The number of blocks of the batch."""
         return math.prod(size for size, role in zip(self.grid.shape, self.roles) if role >= 0)
+
+    @property
+    def stages(self) -> int:
+        """Those of the user's pipeline, or 1."""
+        return self.count(STAGES)
 
     @property
     def data_axis(self) -> int | None:
@@ -98,7 +103,7 @@ class GivenMesh:
 
     Args:
         grid: The mesh.
-        roles: Those to start from. An axis that is `UNUSED`, as that of a pipeline is, stays so.
+        roles: Those to start from. That of a pipeline stays.
         lengths: For each dim of the batch that may be cut, its size.
     """
 
@@ -112,7 +117,7 @@ class GivenMesh:
     def near(self, mesh: Mesh) -> Iterator[Mesh]:
         """With another role for one axis."""
         for (axis, old), new in itertools.product(enumerate(mesh.roles), self._roles):
-            if old != UNUSED and mesh.grid.shape[axis] > 1:
+            if old != STAGES and mesh.grid.shape[axis] > 1:
                 yield mesh._replace(roles=(*mesh.roles[:axis], new, *mesh.roles[axis + 1 :]))
 
 
@@ -127,7 +132,7 @@ def meshes_for(pinned: Sequence[TensorType], hosts: np.ndarray, lengths: Mapping
     if sorted(ranks) == [*range(len(hosts))] and len({(grid.shape, grid.names) for grid in stages}) == 1:
         name = next(x for x in ("pp", "stage", "_".join(stages[0].names) + "_") if x not in stages[0].names)
         grid = grid_of(np.reshape(ranks, (-1, *stages[0].shape)), (name, *stages[0].names))
-        first = [UNUSED]
+        first = [STAGES]
     elif whole is not None:
         grid, first = whole, []
     else:

@@ -12,9 +12,10 @@ from mpipar._auto.loss import Batch, Loss, trace_loss
 from mpipar._auto.scoring import Score, Scorer
 from mpipar._base.errors import Error
 from mpipar._ir.context import now
-from mpipar._ir.graph import Graph, Value
+from mpipar._ir.graph import Value
+from mpipar._partition.recording import partitioned
 from mpipar._runtime.consensus import from_all_ranks
-from mpipar._sharding.layout import Layout
+from mpipar._sharding.layout import Layout, replicated
 from mpipar._sharding.placements import lower
 from mpipar._transforms.microbatch import microbatch
 from mpipar.nn._module import Module
@@ -46,17 +47,19 @@ class Problem:
         loss_fn: Callable[..., Any],
         batch: Batch,
         combine: str | None,
+        keeps: bool,
         hosts: np.ndarray,
         scorer: Scorer,
     ) -> None:
-        self.tensors, self.blocks = model.state_dict(), blocks_of(model)
+        self.model, self.tensors, self.blocks = model, model.state_dict(), blocks_of(model)
         self._loss_fn, self._batch, self._combine, self._scorer = loss_fn, batch, combine, scorer
-        loss, partitioned = self._trace(_Variant())
+        loss, world = self._trace(_Variant()), now.engine.grid
+        whole = partitioned(loss.graph, [x.type.laid_out(replicated(world, x.type.ndim)) for x in loss.graph.inputs])
         self._losses: dict[_Variant, Loss | Error] = {_Variant(): loss}
-        self.digest = partitioned.digest
+        self.digest = whole.digest
         # Micro-batches would draw other random numbers, and give batch norm other statistics.
         self.may_split = combine is not None and not loss.writes
-        self.space = Space(self.tensors, loss, partitioned, batch, hosts, len(self.blocks), self.may_split)
+        self.space = Space(self.tensors, loss, whole, batch, hosts, len(self.blocks), self.may_split, keeps)
 
     def in_pieces(self, pieces: int, schedule: str) -> Callable[..., Any]:
         """The loss function, on so many micro-batches."""
@@ -75,10 +78,10 @@ class Problem:
         return [found[at] for at in range(len(candidates))]
 
     def _terms(self, candidate: Candidate, exactly: bool) -> list[tuple[int, _Variant]]:
-        """Traces with weights. The time of many micro-batches follows from that of one and of two."""
+        """Traces with weights. Without stages, the time of many micro-batches follows from that of one and of two."""
         recomputed, pieces = candidate.recomputed, candidate.pieces
-        if exactly or pieces <= 2:
-            return [(1, _Variant(recomputed, pieces, candidate.schedule))]
+        if exactly or pieces <= 2 or candidate.mesh.stages > 1:
+            return [(1, _Variant(recomputed, pieces, candidate.schedule if pieces > 1 else "sequential"))]
         rows = math.ceil((self._batch.rows or 0) / pieces)
         return [(2 - pieces, _Variant(recomputed, 1, rows=rows)), (pieces - 1, _Variant(recomputed, 2, rows=2 * rows))]
 
@@ -109,12 +112,12 @@ class Problem:
     def _loss(self, variant: _Variant) -> Loss | Error:
         if variant not in self._losses:
             try:
-                self._losses[variant] = self._trace(variant)[0]
+                self._losses[variant] = self._trace(variant)
             except Error as error:  # as when the loss is written for one size of batch
                 self._losses[variant] = error
         return self._losses[variant]
 
-    def _trace(self, variant: _Variant) -> tuple[Loss, Graph]:
+    def _trace(self, variant: _Variant) -> Loss:
         with recomputing(self.blocks, variant.recomputed):
             loss_fn = self.in_pieces(variant.pieces, variant.schedule)
             return trace_loss(loss_fn, self._batch, list(self.tensors.values()), variant.rows)

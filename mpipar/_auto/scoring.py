@@ -63,7 +63,7 @@ class Scorer:
     def score(self, loss: Loss, layouts: Mapping[Value, Layout], shard_over: str | None) -> Score:
         """The score of the plan that `jit` would make. Inputs that are not in `layouts` keep their own."""
         world = DryRun(self._ranks, 0)
-        world.network, world.warns = self._network, False
+        world.network = self._network
         with world.recording(stage=None, taping=True, autocast=None):
             tensors = {x: _stand_in(world, x, layouts.get(x, x.type.layout)) for x in loss.graph.inputs}
             own = sorted(loss.state.keys() & tensors.keys(), key=loss.state.__getitem__)

@@ -75,7 +75,7 @@ class Search:
             if heavy:  # first to anything that fits, and then from those that might beat it
                 chosen = min(heavy, key=lambda x: self.estimates[x].seconds if best else self.peak_bytes(x))
                 lightened.add(chosen)
-                self._try(self._space.leaner(chosen, self._excess(chosen)))
+                self._try(self._leaner(chosen))
             if best is not None or self.errors:
                 self._try(self._space.near(best or next(iter(self.errors))))
             if not heavy and known == len(self.estimates) + len(self.errors):
@@ -118,10 +118,13 @@ class Search:
     def _fits(self, candidate: Candidate) -> bool:
         return candidate not in self.errors and self.peak_bytes(candidate) <= self._memory
 
-    def _excess(self, candidate: Candidate) -> float:
+    def _leaner(self, candidate: Candidate) -> list[Candidate]:
         score = self.estimates[candidate]
         room = self._memory - (score.peak_bytes - score.activation_bytes)
-        return score.activation_bytes / room if room > 0 else 1
+        found = self._space.with_less_state(candidate)
+        return (
+            found + self._space.with_less_activations(candidate, score.activation_bytes / room) if room > 0 else found
+        )
 
     def _try(self, candidates: Iterable[Candidate], exactly: bool = False) -> None:
         known = self.exact if exactly else self.estimates

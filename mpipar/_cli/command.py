@@ -19,7 +19,11 @@ def main(words: Sequence[str] | None = None) -> int:
     args, others = parser.parse_known_args(words[:cut])
     others += words[cut + 1 :]
     if args.command == "doctor":
-        return parser.error(f"doctor takes no arguments, but got: {' '.join(others)}") if others else doctor()
+        return (
+            parser.error(f"doctor takes no arguments but --machine, and got: {' '.join(others)}")
+            if others
+            else doctor(args.machine)
+        )
     if not args.script.is_file():
         parser.error(f"there is no script {args.script}; write: mpipar plan SCRIPT --ranks N [its flags]")
     if args.ranks < 1:
@@ -38,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("mpipar", description="Tools for sharded training over MPI.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mpipar {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="check MPI, BLAS, threads, the compiler and shared memory")
+    checking = commands.add_parser(
+        "doctor", help="check MPI, BLAS, threads, the compiler and memory; measure the rates"
+    )
+    checking.add_argument("--machine", type=Path, metavar="FILE", help="save the rates here (default: in the cache)")
     planning = commands.add_parser(
         "plan",
         help="show a script's memory and collectives on any number of ranks, without running them",

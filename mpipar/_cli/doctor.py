@@ -9,15 +9,15 @@ from importlib import metadata
 from pathlib import Path
 
 from mpipar import __version__
-from mpipar._report.installation import Finding, host_findings, run_outside_job
+from mpipar._report.installation import Finding, default_machine_file, host_findings, run_outside_job, usable_cores
 
 _SELF_TEST = sys.executable, "-m", "mpipar._cli.selftest"
 
 
-def doctor() -> int:
-    """Print the report, and give 1 if jobs cannot run."""
-    verdicts = []
-    for check in _versions, _mpi, host_findings:
+def doctor(machine: Path | None = None) -> int:
+    """Print the report, save the `machine`, by default beside the kernels, and give 1 if jobs cannot run."""
+    verdicts: list[str] = []
+    for check in _versions, _mpi, host_findings, lambda: () if "FAIL" in verdicts else _machine(machine):
         for finding in check():
             print(f"{finding.verdict:5} {finding.subject:14} {finding.text}", flush=True)
             if finding.cure:
@@ -65,6 +65,16 @@ def _mpi() -> Iterator[Finding]:
         yield Finding("self-test", f"2 ranks were asked for, but the world had {size}", "FAIL", cure)
     else:
         yield Finding("self-test", "2 ranks multiplied sharded matrices as NumPy does, eagerly and compiled")
+
+
+def _machine(path: Path | None) -> Iterator[Finding]:
+    path = path or default_machine_file()
+    launcher = shutil.which("mpirun") or shutil.which("mpiexec") or "mpirun"
+    rates, problem = _answer(launcher, "-n", str(usable_cores()), *_SELF_TEST, "machine", str(path))
+    if problem:
+        yield Finding("machine", f"was not saved: {problem}", "warn", "name another file with --machine")
+    else:
+        yield Finding("machine", f"{rates}; saved as {path}")
 
 
 def _family(version: str) -> str:

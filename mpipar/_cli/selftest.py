@@ -1,4 +1,7 @@
-"""The job that `mpipar doctor` starts. With the argument `library` it only names the MPI library."""
+"""The job that `mpipar doctor` starts. With the argument `library` it only names the MPI library.
+
+With `machine FILE` it measures the machine, and saves that.
+"""
 
 import sys
 
@@ -12,6 +15,12 @@ def main() -> None:
     """Multiply matrices whose inner dim is cut, eagerly and compiled, and compare with NumPy."""
     if sys.argv[1:] == ["library"]:
         print("answer:", mpi_library())
+        return
+    if sys.argv[1:2] == ["machine"]:
+        machine = mp.Machine.measure()
+        machine.save(sys.argv[2])
+        rates = machine.flops_per_second / 1e9, machine.memory_bytes_per_second / 1e9
+        mp.print("answer: each of {} ranks has {:.0f} GFLOP/s and {:.1f} GB/s".format(mp.world_size(), *rates))
         return
     mesh, rng = mp.make_mesh(tp=-1), np.random.default_rng(0)
     a, b = rng.normal(size=(300, 7)).astype(np.float32), rng.normal(size=(7, 200)).astype(np.float32)

@@ -56,8 +56,6 @@ class Engine:
     """Of a root: where its ranks are."""
     machine: CostModel = NOMINAL
     """Of a root: the rates at which its plans are simulated."""
-    warns = True
-    """Of a root: whether its layouts are the user's own, and so worth a warning."""
 
     @property
     def root(self) -> "Engine":
@@ -122,6 +120,8 @@ class Context(threading.local):
     """Reshards made under one serial number are independent of each other, and may travel together."""
     optimizer_state: Any = None
     """Inside an optimizer's update, the dict of the tensors that `+=` and its kin write to."""
+    warns = True
+    """Whether the layouts are those that will be used, so that waste is worth a warning."""
     salt = 0
     operator: str | None = None
     forward: Any = None

@@ -31,7 +31,7 @@ def wasted_gather(held: TensorType, gathered: TensorType, others: Iterable[Tenso
 def warn_once(message: str) -> None:
     """On the first rank, and once for each of the user's lines."""
     where = now.where or user_line()
-    if not now.engine.rank and now.engine.root.warns and where not in _warned_lines:
+    if not now.engine.rank and now.warns and where not in _warned_lines:
         _warned_lines.add(where)
         file, _, line = where.rpartition(":")
         warnings.warn_explicit(message, RuntimeWarning, file, int(line))

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import threadpoolctl
@@ -40,6 +41,20 @@ def host_findings() -> Iterator[Finding]:
     """All that can be checked without starting MPI."""
     for check in _compiler, _blas, _threads, _shared_memory:
         yield from check()
+
+
+def usable_cores() -> int:
+    """As many as ranks can each have to themselves."""
+    allowance = cpu_allowance()
+    return max(1, int(cpu_share(allowance, [allowance])))
+
+
+def default_machine_file() -> Path:
+    """Beside the kernels, if they have a folder."""
+    try:
+        return cache.directory() / "machine.json"
+    except cache.BuildError:
+        return Path("machine.json")
 
 
 def mpi_library() -> str:

@@ -100,8 +100,7 @@ class Compiled:
         outputs = [value for _, value, _ in self._writes] + self.results
         self.graph = trace.one_process_graph(self.inputs, outputs)
         """From the state and arguments that it reads, to the state that it writes and then its results."""
-        self.partitioned = trace.partitioned_graph(self.inputs, outputs)
-        """The same under the present layouts. It is dropped when it has been compiled."""
+        self._partitioned = trace.partitioned_graph(self.inputs, outputs)
         self.calls_backward = trace.differentiated
         self._world = trace.grid.size, trace.root.network
         self._machine = trace.root.machine
@@ -199,7 +198,7 @@ class Compiled:
     @cached_property
     def compilation(self) -> Compilation:
         """The schedule of all ranks."""
-        return Compilation(vars(self).pop("partitioned"), selected.backend, *self._world, self._donated)
+        return Compilation(vars(self).pop("_partitioned"), selected.backend, *self._world, self._donated)
 
     @cached_property
     def plan(self) -> Plan:

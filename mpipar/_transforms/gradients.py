@@ -173,6 +173,11 @@ def recompute(fn: Callable[..., Any]) -> Callable[..., Any]:
     return Wrapper(fn, "recompute", _without_activations)
 
 
+def without_recompute(fn: Any) -> Any:
+    """The function that `recompute` has wrapped, or else `fn` itself."""
+    return fn.__wrapped__ if isinstance(fn, Wrapper) and fn._call is _without_activations else fn
+
+
 def _without_activations(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     returned: list[Any] = []
     with setting(recomputing=next_serial() if now.taping else None):

@@ -13,7 +13,7 @@ from mpipar._ops.indexing import picked_along
 from mpipar._sharding.placements import Placements, Shard
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.tensor import Tensor
-from mpipar._transforms.gradients import no_grad
+from mpipar._transforms.gradients import no_grad, without_recompute
 from mpipar._transforms.jit import Jitted, jit
 from mpipar._transforms.wrappers import unwrapped
 from mpipar.io._errors import FormatError
@@ -100,7 +100,7 @@ class Decoder(nn.Module):
 
     def _new_caches(self, slots: int) -> list[Cache] | None:
         def is_own(module: Any) -> bool:
-            return getattr(getattr(module, "forward", None), "__func__", None) in self._cached_passes
+            return getattr(without_recompute(getattr(module, "forward", None)), "__func__", None) in self._cached_passes
 
         blocks = [*map(unwrapped, self.blocks)]
         if not all(map(is_own, (unwrapped(self.embed), *blocks))):

@@ -1,5 +1,6 @@
 """What train.py needs besides the library: flags, data, checkpoints and progress. `python -m mpipar.train` runs it."""
 
+from mpipar.train._auto import choose_layout
 from mpipar.train._checkpoints import Checkpoints
 from mpipar.train._command import main, train
 from mpipar.train._data import held_out_scorer, load_tokenizer, windows
@@ -11,6 +12,7 @@ __all__ = [
     "Checkpoints",
     "Progress",
     "arguments",
+    "choose_layout",
     "count",
     "export",
     "held_out_scorer",

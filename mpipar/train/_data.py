@@ -3,7 +3,7 @@
 import itertools
 import pydoc_data.topics
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -32,13 +32,18 @@ def windows(args: Namespace, tokenizer: mp.io.Tokenizer) -> list[np.ndarray]:
 
 
 def held_out_scorer(
-    model: mp.nn.Module, loss_of: Callable[..., mp.Tensor], held_out: np.ndarray, batch: int, mesh: mp.ProcessMesh
+    model: mp.nn.Module,
+    loss_of: Callable[..., mp.Tensor],
+    held_out: np.ndarray,
+    batch: int,
+    mesh: mp.ProcessMesh,
+    placements: Sequence[mp.Placement] | None = None,
 ) -> Callable[[], float]:
     """A function that gives the mean of `loss_of`, without dropout, on the same few batches of `held_out`."""
     evaluate = mp.jit(loss_of)
 
     def held_out_loss() -> float:
-        loader = mp.io.DataLoader(held_out, batch, mesh, {"dp": mp.Shard(0)}, shuffle=True)
+        loader = mp.io.DataLoader(held_out, batch, mesh, placements or {"dp": mp.Shard(0)}, shuffle=True)
         batches = list(itertools.islice(loader, _HELD_OUT_BATCHES))
         model.eval()
         with mp.no_grad():

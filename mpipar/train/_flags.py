@@ -40,6 +40,12 @@ def arguments() -> argparse.Namespace:
     parser = _parser()
     with redirect_stdout(StringIO() if mp.rank() else sys.stdout):  # one --help, not one for each rank
         args = parser.parse_args()
+    parser.set_defaults(**dict.fromkeys(("pp", "micro_batches", "schedule")))
+    given = parser.parse_args()
+    args.sets_pieces = bool(given.micro_batches or given.schedule)
+    by_hand = [f"--{name}" for name in ("dp", "tp", "pp", "zero") if getattr(given, name)]
+    require(not (args.auto and by_hand), f"--auto chooses the layout itself; leave out {' and '.join(by_hand)}")
+    require(args.auto or not (args.memory or args.machine), "--memory and --machine guide a search; add --auto")
     if args.batch is None:
         args.batch = 4 if args.pretrained else 32
     if args.lr is None:
@@ -68,6 +74,9 @@ def _parser() -> argparse.ArgumentParser:
         )
     add("--schedule", default="interleave", help="interleave (default), sequential, gpipe, 1f1b or zero_bubble")
     add("--zero", type=int, nargs="?", const=1, choices=[1, 3], help="split the optimizer over dp; 3: parameters too")
+    add("--auto", action="store_true", help="choose the mesh, ZeRO, recomputation and micro-batches by a search")
+    add("--memory", metavar="SIZE", help="the most that --auto may plan for a rank, such as 2GiB (default: its share)")
+    add("--machine", type=Path, metavar="FILE", help="figures for --auto from `mpipar doctor` (default: measure them)")
     add("--lr", type=float, help="peak learning rate (default: 3e-3; 1e-4 with --pretrained; 5e-4 with --lora)")
     add("--dropout", type=float, default=0.0, metavar="P", help="probability of dropout (default: 0)")
     add("--seed", type=int, default=0, metavar="N", help="of weights, dropout and the order of data (default: 0)")
@@ -113,6 +122,8 @@ def mesh_sizes(args: argparse.Namespace) -> dict[str, int]:
     """The sizes of the axes `pp`, `dp` and `tp`, for `mp.make_mesh`. One may be -1, for the ranks that are left."""
     if args.tp:
         tp = args.tp
+    elif getattr(args, "auto", False):  # only to load the model, of which no rank may have room for all
+        tp = mp.world_size()
     elif args.dp:
         tp = -1
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from jobs import ROOT, job_environment
 
+import mpipar as mp
 from mpipar._cli.command import main
 
 BIN = str(Path(sys.executable).parent)
@@ -30,12 +31,13 @@ def verdicts(report):
     return {line[6:20].strip(): line[:5].strip() for line in report.splitlines()[:-2] if line[0] != " "}
 
 
-def test_doctor_finds_this_installation_well():
-    done = mpipar("doctor")
+def test_doctor_finds_this_installation_well(tmp_path):
+    done = mpipar("doctor", "--machine", tmp_path / "machine.json")
     found = verdicts(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
     assert found["self-test"] == found["launcher"] == found["MPI library"] == found["compiler"] == "ok"
-    assert {"BLAS", "threads"} <= set(found)
+    assert {"BLAS", "threads"} <= set(found) and found["machine"] == "ok"
+    assert mp.Machine.load(tmp_path / "machine.json").flops_per_second != mp.Machine().flops_per_second
 
 
 def test_doctor_names_a_foreign_launcher_a_missing_compiler_and_too_many_threads(tmp_path):

@@ -1,4 +1,4 @@
-"""Affinity masks and the CPU quotas of containers."""
+"""Affinity masks, and the quotas of containers."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 from jobs import job_environment
 
 from mpipar._job.cpus import Allowance, cpu_allowance, cpu_share, is_crowded
+from mpipar._job.limits import memory_limit
 
 CORES = frozenset(range(64))
 
@@ -49,6 +50,14 @@ def described(folder, version, cgroup, quotas, root="/"):
 def test_the_tightest_quota_above_a_process_holds(tmp_path, version, cgroup, root, quotas, share):
     mine = described(tmp_path, version, cgroup, quotas, root)
     assert cpu_share(mine, [mine]) == share
+
+
+def test_the_tightest_limit_on_memory_holds(tmp_path):
+    described(tmp_path, 2, "/pod/box/task", dict.fromkeys(["pod", "pod/box", "pod/box/task"]))
+    assert memory_limit(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path, limit in {"pod": 3 << 20, "pod/box": 5 << 20, "pod/box/task": "max"}.items():
+        (tmp_path / "cgroup fs" / path / "memory.max").write_text(f"{limit}\n")
+    assert memory_limit(tmp_path) == 3 << 20
 
 
 @pytest.mark.parametrize("version", [1, 2])

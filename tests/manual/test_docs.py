@@ -38,7 +38,7 @@ def test_only_python_blocks_are_taken_and_keep_their_lines():
 
 ONLY_PLAN = "architecture.md", "collectives.md", "halos.md", "parallelism.md", "sequences.md"
 """Their examples are dry runs, which are the same on any number of real ranks."""
-IN_ONE_PROCESS = (*ONLY_PLAN, "pytorch.md")  # importing PyTorch on many ranks is slow, and tests/pytorch does that
+IN_ONE_PROCESS = (*ONLY_PLAN, "pytorch.md", "autoshard.md")  # slow on many ranks, where their own tests run
 
 
 @pytest.mark.parametrize(

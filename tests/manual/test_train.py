@@ -58,6 +58,14 @@ def test_ten_steps_on_8_ranks_and_ten_on_3_are_the_twenty_of_one(folder, one_ran
     assert_same_run(folder / "log", one_rank)
 
 
+def test_runs_that_choose_their_own_layouts_go_on_from_each_other(folder, one_rank):
+    mp.Machine(host_latency=1e-9, message_seconds=1e-9, flops_per_second=1e8).save(folder / "machine.json")
+    flags = "--data", "plain.txt", "--auto", "--machine", "machine.json", "--checkpoint", "automatic"
+    outputs = train(2, folder, *flags, "--stop-after", 10), train(3, folder, *flags, "--resume", "--memory", "1MiB")
+    assert [output.count(" chosen\n") for output in outputs] == [1, 1]
+    assert_same_run(folder / "log", one_rank)
+
+
 @pytest.mark.parametrize("flags", ["--tp 2 --schedule 1f1b", "--dp 2 --schedule zero_bubble --zero 3"])
 def test_a_pipeline_gives_the_losses_of_one_rank(folder, one_rank, flags):
     train(4, folder, "--data", "plain.txt", "--pp", 2, *flags.split())
@@ -118,6 +126,9 @@ def test_a_mistake_is_one_line_however_many_ranks(folder):
         ("--data absent.txt", "cannot read absent.txt"),
         ("--data plain.txt --sequence 5000", "plain.txt is too short"),
         ("--data plain.txt --log ./plain.txt", "the same file"),
+        ("--auto --pp 1 --zero", "leave out --pp and --zero"),
+        ("--memory 1GiB", "add --auto"),
+        ("--auto --machine absent", "cannot read absent"),
         ("--lora 2", "add --pretrained"),
         ("--field text", "add --data"),
         ("--data plain.txt --field text", "plain.txt, line 1 is not JSON"),
