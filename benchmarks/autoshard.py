@@ -67,7 +67,8 @@ def llama() -> Task:
 
     def build(_: object) -> mp.nn.Module:
         torch.manual_seed(0)
-        config = transformers.LlamaConfig(8192, 512, 1408, 3, 8, 2, use_cache=False)
+        sizes = {"vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 3}
+        config = transformers.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2, use_cache=False)
         return mp.from_torch(transformers.LlamaForCausalLM(config))
 
     rows = [f"model.layers.*.{name}_proj.weight" for name in ("*.[qkv]", "mlp.gate", "mlp.up")]

@@ -17,25 +17,27 @@ from mpipar._ops.convolution import conv2d
 from mpipar._ops.pointwise import tanh
 from mpipar._ops.products import matmul
 from mpipar._runtime.consensus import from_all_ranks
-from mpipar._sharding.placements import Shard
+from mpipar._sharding.placements import Partial, Shard
 from mpipar._tensor.creation import full
-from mpipar._tensor.distribute import reshard
+from mpipar._tensor.distribute import from_local, reshard
 from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.state import assign
 from mpipar._tensor.tensor import Tensor
 from mpipar._tensor.world import barrier
 from mpipar._transforms.gradients import vjp
 from mpipar._transforms.jit import jit
+from mpipar.nn._module import Parameter
+from mpipar.optim._algorithms import AdamW
 
 Probe = Callable[[], Any]
 _ROUNDS = 7
-_PRIOR_WEIGHT = 0.01
-"""How firmly a rate that no probe shows keeps its nominal value."""
+_PRIOR_WEIGHT = 0.05
+"""How firmly a rate keeps to its nominal value, beside a probe's time. Both count by their logarithms."""
 
 
 def measured_seconds() -> Workload:
     """The `unit_seconds` of this job. Probes take turns, and each counts with its median on the slowest rank."""
-    from scipy.optimize import lsq_linear
+    from scipy.optimize import least_squares
 
     with setting(stage=None, taping=True, autocast=None):
         probes = [jit(probe) for probe in (*_computing(), *_communicating())]
@@ -43,9 +45,9 @@ def measured_seconds() -> Workload:
         mine = [[*map(_seconds, probes)] for _ in range(1 + _ROUNDS)][1:]
     times = np.median(np.max(from_all_ranks(mine, "Machine.measure"), 0), 0)
     nominal = np.array(unit_seconds(NOMINAL))
-    system = np.vstack([amounts * nominal / times[:, None], _PRIOR_WEIGHT * np.eye(len(nominal))])
-    wanted = np.concatenate([np.ones(len(times)), np.full(len(nominal), _PRIOR_WEIGHT)])
-    return Workload(*(lsq_linear(system, wanted, (0.01, np.inf)).x * nominal).tolist())
+    shares = amounts * nominal / times[:, None]
+    fit = least_squares(lambda x: [*np.log(shares @ np.exp(x)), *_PRIOR_WEIGHT * x], np.zeros(len(nominal)))
+    return Workload(*(np.exp(fit.x) * nominal).tolist())
 
 
 def _seconds(probe: Probe) -> float:
@@ -91,6 +93,17 @@ def _trained(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return passes
 
 
+def _optimizing(start: Tensor, gradient: Tensor) -> Probe:
+    optimizer = AdamW([weight := Parameter(start)], 1e-9)
+
+    def probe() -> None:
+        weight.grad = gradient
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return probe
+
+
 def _computing() -> Iterator[Probe]:
     square, wide = ((768, 512), (512, 512)), ((32, 1024), (1024, 3072), (3072, 1024))
     yield _updating(_trained(matmul), *_filled(*square))
@@ -101,8 +114,9 @@ def _computing() -> Iterator[Probe]:
     yield _updating(_trained(lambda x, w: conv2d(x, w, padding=1)), *_filled((4, 48, 48, 48), (48, 48, 3, 3)))
     yield _updating(_trained(lambda q, k, v: attention(q, k, v, causal=True)), *_filled(*[(2, 8, 256, 64)] * 3))
     yield _updating(lambda x, y: 0.5 * (x + y), *_filled((1 << 23,), (1 << 23,)))
+    yield _optimizing(*_filled((1 << 22,), (1 << 22,)))
     yield _updating(lambda x: x - x.mean(0) + 1, *_filled((256, 1024)), times=12)
-    yield _updating(lambda x: gelu(x + 1) / 2, *_filled((1 << 18,)), times=4)
+    yield _updating(lambda x: gelu(x + 1) / 2, *_filled((1 << 19,)))
 
 
 def _communicating() -> Iterator[Probe]:
@@ -112,12 +126,11 @@ def _communicating() -> Iterator[Probe]:
     per_host = math.gcd(*np.unique(hosts, return_counts=True)[1].tolist())
     for size in {len(hosts), per_host} - {1}:
         mesh = ProcessMesh(np.argsort(hosts, kind="stable").reshape(-1, size), ["groups", "group"])
-        for elements, times in (1 << 20, 1), (max(size, 256), 8):
+        for elements, times in (1 << 22, 1), (max(size, 256), 8):
             start = full((elements,), 1.0, mesh=mesh, placements={"group": Shard(0)})
-            yield _updating(partial(_gathered_and_summed, mesh), start, times=times)
+            pending = from_local(np.full(elements, 1 / size, np.float32), mesh, {"group": Partial()})
+            yield _updating(partial(_gathered_and_summed, mesh), start, pending, times=times)
 
 
-def _gathered_and_summed(mesh: ProcessMesh, x: Tensor) -> Tensor:
-    whole = reshard(x, mesh, {}) / mesh.size("group")
-    each = full((mesh.size("group"), 1), 1.0, mesh=mesh, placements={"group": Shard(0)})
-    return reshard((each * whole).sum(0), mesh, {"group": Shard(0)})
+def _gathered_and_summed(mesh: ProcessMesh, x: Tensor, pending: Tensor) -> Tensor:
+    return reshard(reshard(x, mesh, {}) * pending, mesh, {"group": Shard(0)})

@@ -17,8 +17,6 @@ from mpipar._sharding.layout import TensorType
 from mpipar._sharding.leg import Leg
 from mpipar._sharding.network import Network
 
-_FUNCTION_OPERATIONS = 16
-"""What an exponential or the like counts as, in additions."""
 _ONE_HOST = Network()
 
 
@@ -100,9 +98,7 @@ class Step:
         if self.flops:
             is_half = any(x.dtype == dtypes.bfloat16 for x in self.inputs)
             amounts["bfloat16_flops" if is_half else self.op.primitive.arithmetic] = self.flops * _doubled(self.outputs)
-        else:
-            amounts["operations"] = sum(map(_operations, self.nodes))
-        return Workload(**amounts)
+        return Workload(**amounts, operations=sum(map(_operations, self.nodes)))
 
 
 def _doubled(values: Sequence[Value]) -> int:
@@ -110,9 +106,7 @@ def _doubled(values: Sequence[Value]) -> int:
 
 
 def _operations(node: Node) -> int:
-    if node.op.is_view or node.op.is_identity:
+    if node.op.is_view or node.op.is_identity or node.op.primitive.flops:
         return 0
     elements = node.op.operands[0].block_size if node.op.kind is Kind.REDUCTION else node.op.type.block_size
-    return (
-        elements * _doubled(node.results) * (_FUNCTION_OPERATIONS if node.op.primitive.is_expensive_to_recompute else 1)
-    )
+    return elements * _doubled(node.results) * node.op.primitive.operations

@@ -92,6 +92,8 @@ class Primitive:
     """The arithmetic of the largest block, where that matters beside the memory traffic."""
     arithmetic: str = "flops"
     """The amount of a `Workload` that those count towards, which says at what rate they go."""
+    operations: int = 1
+    """What one element costs in a fused loop, in additions."""
     is_expensive_to_recompute: bool = False
     """Whether an element costs more to compute than to load."""
     may_fail: bool = False

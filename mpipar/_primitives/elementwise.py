@@ -27,6 +27,10 @@ def pointwise_rule(name: str, types: tuple[TensorType, ...], dtype: np.dtype, li
     return Rule(shape, dtype, tuple(broadcast_factors(t.shape, shape) for t in types), tuple(range(len(shape))), linear)
 
 
+_DIVISION, _POLYNOMIAL, _CALL = 4, 24, 100
+"""The `operations` of a quotient or a root, of our own vectorised functions, and of the C library's."""
+
+
 def elementwise(
     name: str,
     function: Callable[..., Any],
@@ -66,9 +70,12 @@ def _exact(name: str, function: Any, expression: str, *gradients: Callable[..., 
     return elementwise(name, function, expression, *gradients, integers=expression, **more)
 
 
-def _libm(name: str, function: Any, *gradients: Callable[..., Value], c_name: str | None = None) -> Primitive:
+def _libm(
+    name: str, function: Any, *gradients: Callable[..., Value], c_name: str | None = None, operations: int = _CALL
+) -> Primitive:
     """A function of the C library. It is not vectorised, so loops store its result and do not compute it again."""
-    return elementwise(name, function, f"LIBM({c_name or name}, {{0}})", *gradients, is_expensive_to_recompute=True)
+    expression = f"LIBM({c_name or name}, {{0}})"
+    return elementwise(name, function, expression, *gradients, operations=operations, is_expensive_to_recompute=True)
 
 
 def _without_one(op: Op, x: Value, y: Value) -> Value | None:
@@ -102,6 +109,7 @@ divide = elementwise(
     lambda g, out, x, y: divide(g, y),
     lambda g, out, x, y: multiply(g, negative(divide(out, y))),
     linear=((0,),),
+    operations=_DIVISION,
 )
 power = elementwise(
     "power",
@@ -109,6 +117,7 @@ power = elementwise(
     "POW({0}, {1})",
     lambda g, out, x, y: multiply(g, multiply(y, power(x, where(equal(y, 0), 1, subtract(y, 1))))),
     lambda g, out, x, y: multiply(g, multiply(out, log(where(equal(x, 0), 1, x)))),
+    operations=_CALL,
     is_expensive_to_recompute=True,
 )
 floor_divide = elementwise("floor_divide", np.floor_divide, None)
@@ -136,20 +145,23 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return erf(x)
 
 
-exp = elementwise("exp", np.exp, "EXP({0})", lambda g, out, x: multiply(g, out))
+exp = elementwise("exp", np.exp, "EXP({0})", lambda g, out, x: multiply(g, out), operations=_POLYNOMIAL)
 expm1 = _libm("expm1", np.expm1, lambda g, out, x: multiply(g, add(out, 1)))
-log = elementwise("log", np.log, "LOG({0})", lambda g, out, x: divide(g, x))
+log = elementwise("log", np.log, "LOG({0})", lambda g, out, x: divide(g, x), operations=_POLYNOMIAL)
 # A quotient of natural logarithms would miss the whole numbers at the powers of the base.
 log2 = _libm("log2", np.log2, lambda g, out, x: divide(g, multiply(x, math.log(2))))
 log10 = _libm("log10", np.log10, lambda g, out, x: divide(g, multiply(x, math.log(10))))
 log1p = _libm("log1p", np.log1p, lambda g, out, x: divide(g, add(x, 1)))
-sqrt = _libm("sqrt", np.sqrt, lambda g, out, x: multiply(g, divide(0.5, out)))
-tanh = elementwise("tanh", np.tanh, "TANH({0})", lambda g, out, x: multiply(g, subtract(1, multiply(out, out))))
+sqrt = _libm("sqrt", np.sqrt, lambda g, out, x: multiply(g, divide(0.5, out)), operations=_DIVISION)
+tanh = elementwise(
+    "tanh", np.tanh, "TANH({0})", lambda g, out, x: multiply(g, subtract(1, multiply(out, out))), operations=_POLYNOMIAL
+)
 logistic = elementwise(
     "logistic",
     lambda x: 1 / (np.exp(-x) + x.dtype.type(1)),
     "1 / (1 + EXP(-{0}))",
     lambda g, out, x: multiply(g, multiply(out, subtract(1, out))),
+    operations=_POLYNOMIAL,
 )
 sin = _libm("sin", np.sin, lambda g, out, x: multiply(g, cos(x)))
 cos = _libm("cos", np.cos, lambda g, out, x: multiply(g, negative(sin(x))))
@@ -159,11 +171,12 @@ erf = elementwise(
     _erf,
     "ERF({0})",
     lambda g, out, x: multiply(g, multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))),
+    operations=_POLYNOMIAL,
 )
-absolute = _libm("absolute", np.absolute, lambda g, out, x: multiply(g, sign(x)), c_name="fabs")
+absolute = _libm("absolute", np.absolute, lambda g, out, x: multiply(g, sign(x)), c_name="fabs", operations=1)
 sign = _exact("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}")
-floor = _libm("floor", np.floor)
-rint = _libm("rint", np.rint)
+floor = _libm("floor", np.floor, operations=1)
+rint = _libm("rint", np.rint, operations=1)
 
 equal = _exact("equal", np.equal, "{0} == {1}", dtype=dtypes.bool_)
 less = _exact("less", np.less, "{0} < {1}", dtype=dtypes.bool_)
@@ -245,4 +258,4 @@ def _threefry(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
     return (right.astype(np.uint64) << half | left).reshape(shape)
 
 
-threefry = _exact("threefry", _threefry, "threefry({0}, {1})", is_expensive_to_recompute=True)
+threefry = _exact("threefry", _threefry, "threefry({0}, {1})", operations=_CALL, is_expensive_to_recompute=True)
