@@ -19,7 +19,7 @@ from link import MPIRUN, across_link
 
 import mpipar as mp
 
-TURNS = 9
+TURNS = 11
 ROWS, LATER, WHOLE = [mp.Shard(0)], [mp.Shard(2)], [mp.Replicate()]
 
 

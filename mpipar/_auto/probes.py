@@ -30,20 +30,23 @@ from mpipar.nn._module import Parameter
 from mpipar.optim._algorithms import AdamW
 
 Probe = Callable[[], Any]
-_ROUNDS = 7
+_ROUNDS = 9
 _PRIOR_WEIGHT = 0.05
 """How firmly a rate keeps to its nominal value, beside a probe's time. Both count by their logarithms."""
 
 
 def measured_seconds() -> Workload:
-    """The `unit_seconds` of this job. Probes take turns, and each counts with its median on the slowest rank."""
+    """The `unit_seconds` of this job. Probes take turns, and each counts on the slowest rank.
+
+    A short probe that is disturbed loses far more than a whole step would, so the lower quartile of its times counts.
+    """
     from scipy.optimize import least_squares
 
     with setting(stage=None, taping=True, autocast=None):
         probes = [jit(probe) for probe in (*_computing(), *_communicating())]
         amounts = np.array([_workload(probe) for probe in probes])
         mine = [[*map(_seconds, probes)] for _ in range(1 + _ROUNDS)][1:]
-    times = np.median(np.max(from_all_ranks(mine, "Machine.measure"), 0), 0)
+    times = np.quantile(np.max(from_all_ranks(mine, "Machine.measure"), 0), 0.25, 0)
     nominal = np.array(unit_seconds(NOMINAL))
     shares = amounts * nominal / times[:, None]
     fit = least_squares(lambda x: [*np.log(shares @ np.exp(x)), *_PRIOR_WEIGHT * x], np.zeros(len(nominal)))
@@ -107,6 +110,7 @@ def _optimizing(start: Tensor, gradient: Tensor) -> Probe:
 def _computing() -> Iterator[Probe]:
     square, wide = ((768, 512), (512, 512)), ((32, 1024), (1024, 3072), (3072, 1024))
     yield _updating(_trained(matmul), *_filled(*square))
+    yield _updating(_trained(matmul), *_filled((512, 1024), (1024, 1024)))
     yield _updating(matmul, *_filled(*square, dtype=dtypes.bfloat16), times=2)
     yield _updating(_trained(lambda x, up, down: x @ up @ down), *_filled(*wide))
     yield _updating(_trained(lambda x, up, down: gelu(x @ up) @ down), *_filled((8192, 64), (64, 256), (256, 64)))
