@@ -88,10 +88,12 @@ class CostModel:
             value, is_count = getattr(self, field.name), field.type is not float
             if value is None and field.default is None:
                 continue
-            if is_count and not (isinstance(value, int) and value > 0):
+            is_positive = isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+            if is_count and not (is_positive and value == int(value)):
                 raise ArgumentError(f"{field.name} must be a whole number of at least 1, not {value!r}")
-            if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            if not is_positive:
                 raise ArgumentError(f"a machine's rates and times are positive numbers, but {field.name} is {value!r}")
+            object.__setattr__(self, field.name, int(value) if is_count else float(value))
 
     def hosts_of(self, ranks: int) -> np.ndarray:
         """The host of each of this many ranks."""

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import numpy as np
 import pytest
 from jobs import run_script
 
@@ -31,7 +32,7 @@ def test_all_ranks_measure_the_same_machine_once_and_refuse_to_plan_different_th
 @pytest.mark.mpi
 def test_a_file_gives_the_machine_back(tmp_path):
     path = session().world.share(tmp_path, "a folder")[0] / "machine.json"
-    machine = mp.Machine(3, 5, flops_per_second=1.25e10, memory_bytes=7 << 30)
+    machine = mp.Machine(3, np.int64(5), flops_per_second=np.float32(1.25e10), memory_bytes=7e9)
     machine.save(path)
     assert mp.Machine.load(path) == machine and json.loads(path.read_text()) == dataclasses.asdict(machine)
 
