@@ -48,6 +48,8 @@ def arguments() -> argparse.Namespace:
     require(args.auto or not (args.memory or args.machine), "--memory and --machine guide a search; add --auto")
     if args.batch is None:
         args.batch = 4 if args.pretrained else 32
+    if given.micro_batches is None:
+        args.micro_batches = min(args.micro_batches, args.batch)
     if args.lr is None:
         args.lr = 5e-4 if args.lora else 1e-4 if args.pretrained else 3e-3
     _check(args)

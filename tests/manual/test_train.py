@@ -150,6 +150,11 @@ def test_mistakes_are_refused_before_training(folder, one_rank, flags, message, 
         script.train(script.arguments())
 
 
+def test_a_batch_of_one_row_needs_no_flag_for_micro_batches(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--auto", "--batch", "1"])
+    assert script.arguments().micro_batches == 1
+
+
 @pytest.mark.quick
 def test_plan_prints_a_step_for_any_world_and_trains_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
