@@ -47,10 +47,15 @@ class Candidate(NamedTuple):
         return "interleave" if self.interleaves else "1f1b" if self.mesh.stages > 1 else "sequential"
 
 
+def is_unplaced(tensor: Tensor) -> bool:
+    """Whether it lies as a new tensor does."""
+    layout = tensor._value.type.layout
+    return layout.is_replicated and layout.grid is world_grid(layout.grid.size)
+
+
 def _is_pinned(tensor: Tensor, keeps: bool) -> bool:
     layout = tensor._value.type.layout
-    is_unplaced = layout.is_replicated and layout.grid is world_grid(layout.grid.size)
-    is_users = layout is not tensor._automatic_layout and not is_unplaced
+    is_users = layout is not tensor._automatic_layout and not is_unplaced(tensor)
     return is_users and (keeps or layout.grid.size < now.engine.grid.size)
 
 

@@ -14,6 +14,7 @@ from mpipar._sharding.placements import Placement
 from mpipar._tensor.distribute import shard_tensor
 from mpipar._tensor.mesh import ProcessMesh, mesh_of
 from mpipar._transforms.trees import tree_map
+from mpipar.io._loader import plain_mappings
 
 _RUNNERS_UP = 7
 
@@ -50,7 +51,8 @@ class Choice:
         self._table = _table(problem, search, chosen, memory)
 
     def shard(self, *batch: Any) -> tuple[Any, ...]:
-        """The arguments, with each array and tensor in them laid out as chosen."""
+        """The arguments, with each array and tensor in them laid out as chosen. Mappings become dicts."""
+        batch = plain_mappings(batch)
         return tree_map(lambda x: shard_tensor(x, self.mesh, self.placements) if is_data(x) else x, batch)
 
     def __str__(self) -> str:
@@ -93,7 +95,8 @@ def _table(problem: Problem, search: Search, chosen: Candidate, memory: float) -
         best_of_each.setdefault((candidate.mesh, search.peak_bytes(candidate) > memory), candidate)
     shown = list(dict.fromkeys([*best_of_each.values(), *ranked]))[: 1 + _RUNNERS_UP]
     rows = [["mesh", "layout", "step", "communicating", "peak", ""], *(row(x) for x in ranked if x in shown)]
-    return f"{table(rows, '<<>>><')}\nLayouts planned: {len(search.estimates)}"
+    note = f"\nNo micro-batches were tried, since {problem.unsplittable}." if problem.unsplittable else ""
+    return f"{table(rows, '<<>>><')}\nLayouts planned: {len(search.estimates)}{note}"
 
 
 def _measures(problem: Problem, candidate: Candidate) -> str:

@@ -1,5 +1,6 @@
 """`autoshard`."""
 
+import inspect
 import math
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._auto.blocks import set_recomputed
-from mpipar._auto.candidates import Candidate
+from mpipar._auto.candidates import Candidate, is_unplaced
 from mpipar._auto.choice import Choice
 from mpipar._auto.loss import Batch
 from mpipar._auto.machine import Machine
@@ -23,7 +24,9 @@ from mpipar._machine.cost import CostModel, checked
 from mpipar._machine.networks import network_on
 from mpipar._report.text import byte_size
 from mpipar._runtime.consensus import agree
+from mpipar._sharding.layout import Layout, replicated
 from mpipar._tensor.state import relayout
+from mpipar._tensor.tensor import Tensor
 from mpipar.nn._module import Module, as_module
 from mpipar.optim._algorithms import AdamW
 from mpipar.optim._optimizer import Optimizer
@@ -51,8 +54,8 @@ def autoshard(
         batch: The arguments of `loss_fn`. Of arrays and tensors, only the shapes and dtypes count.
         memory: The most that a rank's plan may take: bytes, or a size such as `"2GiB"`. By default the machine's.
         machine: By default that of the `dry_run`, or else `Machine.measure()`.
-        combine: `"mean"` or `"sum"` says that the loss is that over the rows of the batch, so that micro-batches may
-            be tried. The step must then call `choice.loss_fn`.
+        combine: `"mean"` or `"sum"` says that each result is that over the rows of the batch, so that micro-batches
+            may be tried. The step must then call `choice.loss_fn`.
         optimizer: Makes the step's optimizer from parameters and `shard_over=`.
         clips: Whether the step calls `clip_grad_norm`, which keeps all gradients until its end.
         keep: With False, only pipeline stages stay as they are, as suits a model that was cut just to be loaded.
@@ -69,6 +72,7 @@ def autoshard(
         )
     if combine not in (None, "mean", "sum"):
         raise ArgumentError(f"combine must be 'mean', 'sum' or None, not {combine!r}")
+    _check_optimizer(optimizer)
     given, ranks = _bytes(memory), engine.grid.size
     network = network_on(checked(machine), engine.network, ranks)
     rates: CostModel = machine or (engine.machine if engine.records else Machine.measure())
@@ -81,7 +85,7 @@ def autoshard(
         agree(hash((problem.digest, text_digest(settings))), "the arguments of autoshard", cure)
         search = Search(problem, bound)
         if (chosen := search.fastest()) is None:
-            raise _too_little(search.peak_bytes(search.leanest()), bound, memory is None, combine)
+            raise _too_little(search.peak_bytes(search.leanest()), bound, memory is None, combine, problem)
     choice = Choice(problem, search, chosen, combine, bound)
     _lay_out(problem, chosen)
     return choice
@@ -90,9 +94,30 @@ def autoshard(
 def _lay_out(problem: Problem, chosen: Candidate) -> None:
     for tensor, layout, is_pinned in zip(problem.tensors.values(), problem.space.layouts(chosen), problem.space.pinned):
         if not is_pinned:
-            relayout(tensor, layout)
-            tensor._automatic_layout = layout
+            _move(tensor, layout, chosen)
+    for tensor in problem.outside:  # an optimizer can split only what lies on the mesh
+        if is_unplaced(tensor) and tensor._value.owner is not None:
+            _move(tensor, replicated(chosen.mesh.grid, tensor.ndim), chosen)
     set_recomputed(problem.blocks, chosen.recomputed)
+
+
+def _move(tensor: Tensor, layout: Layout, chosen: Candidate) -> None:
+    if tensor._shard_over is not None:  # an earlier optimizer's axis, which the new mesh may lack
+        tensor._shard_over = chosen.shard_over
+    relayout(tensor, layout)
+    tensor._automatic_layout = layout
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    try:
+        inspect.signature(optimizer).bind([], shard_over=None)
+    except (TypeError, ValueError):
+        name = getattr(optimizer, "__name__", None)
+        given = f"{optimizer.__module__}.{name}" if name else f"an object of type {type(optimizer).__name__}"
+        raise ArgumentError(
+            "optimizer must be a class such as mp.optim.SGD, or a function that makes an optimizer from parameters and "
+            f"shard_over= alone, not {given}"
+        ) from None
 
 
 def _bytes(memory: object) -> int | None:
@@ -108,10 +133,12 @@ def _bytes(memory: object) -> int | None:
     return int(count)
 
 
-def _too_little(least: float, bound: float, is_machines: bool, combine: str | None) -> ArgumentError:
+def _too_little(least: float, bound: float, is_machines: bool, combine: str | None, problem: Problem) -> ArgumentError:
     unit = 1024 ** min(int(math.log(least, 1024)), 4)
     enough = byte_size(math.ceil(10 * (least + 1) / unit) / 10 * unit + (unit == 1)).replace(" ", "")
     cures = "use more ranks or a smaller batch" + ", or allow micro-batches with combine=" * (combine is None)
+    if problem.unsplittable:
+        cures += f". No micro-batches were tried, since {problem.unsplittable}"
     return ArgumentError(
         f"no layout fits {byte_size(bound)} on a rank{', which is what the machine has' * is_machines}; the least that "
         f"does is {enough}. Pass memory='{enough}', {cures}"

@@ -15,6 +15,7 @@ from mpipar._tensor.host import as_array
 from mpipar._tensor.tensor import Tensor, wrap
 from mpipar._transforms.jit import traced
 from mpipar._transforms.trees import flatten, unflatten
+from mpipar.io._loader import plain_mappings
 
 
 def is_data(leaf: Any) -> bool:
@@ -27,7 +28,7 @@ class Batch:
 
     def __init__(self, args: Sequence[Any]) -> None:
         self._leaves: list[Any] = []
-        self._structure = flatten(tuple(args), self._leaves)
+        self._structure = flatten(plain_mappings(tuple(args)), self._leaves)
         self._data = {
             at: x if isinstance(x, Tensor) else as_array(x) for at, x in enumerate(self._leaves) if is_data(x)
         }
@@ -67,6 +68,12 @@ class Loss(NamedTuple):
     """The inputs that are arguments."""
     state: dict[Value, int]
     """The inputs that are the model's, each with its position among the model's tensors."""
+    outside: list[Tensor]
+    """The other tensors that it reads and that get a gradient."""
+    returned: list[Any]
+    """The leaves of its result, with a Value for each tensor."""
+    has_effects: bool
+    """Whether it writes state, draws random numbers, or leaves a tensor in a Python object."""
 
 
 def trace_loss(loss_fn: Callable[..., Any], batch: Batch, tensors: Sequence[Tensor], rows: int | None = None) -> Loss:
@@ -83,4 +90,9 @@ def trace_loss(loss_fn: Callable[..., Any], batch: Batch, tensors: Sequence[Tens
     writes = {at: None if old is None else graph.inputs[old] for at, old in enumerate(compiled.overwritten)}
     arguments = [x for x, holder in zip(graph.inputs, holders) if any(holder is tensor for tensor in given)]
     state = {x: positions[id(holder)] for x, holder in zip(graph.inputs, holders) if id(holder) in positions}
-    return Loss(graph, writes, arguments, state)
+    outside = [
+        holder
+        for x, holder in zip(graph.inputs, holders)
+        if holder is not None and x.tracked and x not in state and x not in arguments
+    ]
+    return Loss(graph, writes, arguments, state, outside, compiled.returned, bool(writes) or compiled.stores_results)

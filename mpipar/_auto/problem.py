@@ -1,7 +1,8 @@
 """A model with its loss and batch: traces it as each candidate needs, and shares the scoring among the ranks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from mpipar._auto.blocks import blocks_of, recomputing
 from mpipar._auto.candidates import Candidate, Space
 from mpipar._auto.loss import Batch, Loss, trace_loss
 from mpipar._auto.scoring import Score, Scorer
-from mpipar._base.errors import Error
+from mpipar._base import dtypes
+from mpipar._base.errors import ArgumentError, Error, TraceError
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._partition.recording import partitioned
@@ -51,15 +53,39 @@ class Problem:
         hosts: np.ndarray,
         scorer: Scorer,
     ) -> None:
-        self.model, self.tensors, self.blocks = model, model.state_dict(), blocks_of(model)
+        # An imported module's own `state_dict` repeats tied weights, and leaves some buffers out.
+        self.model, self.tensors, self.blocks = model, Module.state_dict(model), blocks_of(model)
         self._loss_fn, self._batch, self._combine, self._scorer = loss_fn, batch, combine, scorer
         loss, world = self._trace(_Variant()), now.engine.grid
+        if model.parameters() and not loss.state:
+            raise ArgumentError("the loss uses no tensor of the model that autoshard was given; let it call that model")
         whole = partitioned(loss.graph, [x.type.laid_out(replicated(world, x.type.ndim)) for x in loss.graph.inputs])
         self._losses: dict[_Variant, Loss | Error] = {_Variant(): loss}
         self.digest = whole.digest
-        # Micro-batches would draw other random numbers, and give batch norm other statistics.
-        self.may_split = combine is not None and not loss.writes
-        self.space = Space(self.tensors, loss, whole, batch, hosts, len(self.blocks), self.may_split, keeps)
+        self.outside = loss.outside
+        self.unsplittable = None if combine is None else self._why_unsplittable(loss)
+        """Why there are no micro-batches in spite of `combine`."""
+        may_split = combine is not None and not self.unsplittable
+        self.space = Space(self.tensors, loss, whole, batch, hosts, len(self.blocks), may_split, keeps)
+
+    def _why_unsplittable(self, loss: Loss) -> str | None:
+        """Micro-batches would draw other random numbers, give batch norm other statistics, and average logits."""
+        if self._batch.rows is None:
+            return "the batch's tensors do not all have the same number of rows"
+        for x in loss.returned:
+            is_scalar = isinstance(x, Value) and not x.shape and x.dtype.kind != "b"
+            if x is not None and not (is_scalar and (self._combine == "sum" or x.dtype in dtypes.FLOATS)):
+                what = x.type if isinstance(x, Value) else f"a Python {type(x).__name__}"
+                return f"the loss returns {what}, which is no {self._combine} over rows"
+        effects = "the loss writes state, draws random numbers or stores a tensor"
+        if loss.has_effects:
+            return effects
+        if not self.model.training and any(x.tracked for x in loss.graph.outputs):  # as `from_pretrained` leaves it
+            with _in_train_mode(self.model):
+                trained = self._trace_or_error(_Variant())
+            if isinstance(trained, Loss) and trained.has_effects:
+                return f"in train mode {effects}"
+        return None
 
     def in_pieces(self, pieces: int, schedule: str) -> Callable[..., Any]:
         """The loss function, on so many micro-batches."""
@@ -111,13 +137,30 @@ class Problem:
 
     def _loss(self, variant: _Variant) -> Loss | Error:
         if variant not in self._losses:
-            try:
-                self._losses[variant] = self._trace(variant)
-            except Error as error:  # as when the loss is written for one size of batch
-                self._losses[variant] = error
+            self._losses[variant] = self._trace_or_error(variant)
         return self._losses[variant]
+
+    def _trace_or_error(self, variant: _Variant) -> Loss | Error:
+        """A loss that is written for one size of batch may raise anything on another."""
+        try:
+            return self._trace(variant)
+        except Error as error:
+            return error
+        except Exception as error:
+            return TraceError(f"the loss raised {error!r}")
 
     def _trace(self, variant: _Variant) -> Loss:
         with recomputing(self.blocks, variant.recomputed):
             loss_fn = self.in_pieces(variant.pieces, variant.schedule)
             return trace_loss(loss_fn, self._batch, list(self.tensors.values()), variant.rows)
+
+
+@contextmanager
+def _in_train_mode(model: Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.train()
+        yield
+    finally:
+        for module, mode in modes:
+            module._training = mode

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpipar._auto.candidates import Candidate
 from mpipar._auto.problem import Problem
+from mpipar._ir.context import now
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.layout import Layout
 from mpipar._sharding.placements import Placement, Shard
@@ -38,12 +39,12 @@ def script_of(problem: Problem, chosen: Candidate, combine: str | None) -> str:
     """Python that lays `model` out, sets `mesh`, `placements` and `shard_over`, and may wrap `loss_fn`."""
     grid, layouts = chosen.mesh.grid, dict(zip(problem.tensors, problem.space.layouts(chosen)))
     lines = [f"mesh = {_mesh(grid)}", _call("model", "mesh", plan_on(grid, layouts))]
-    stages = dict(_stages(problem.model))
-    lines += ["modules = dict(model.named_modules())"] * bool(stages or chosen.recomputed)
-    for path, stage in stages.items():
-        prefix = path + "." * bool(path)
-        own = {name.removeprefix(prefix): x for name, x in layouts.items() if name.startswith(prefix)}
-        lines += [_call(f"modules[{path!r}]", _mesh(stage, is_whole=False), plan_on(stage, own))]
+    by_tensor = {id(x): layouts[path] for path, x in problem.tensors.items()}
+    parts = list(_parts(problem.model, "", grid, by_tensor))
+    lines += ["modules = dict(model.named_modules())"] * bool(parts or chosen.recomputed)
+    # A tensor ends up where it was laid out last, so those that hold another mesh's go first.
+    for path, place, own in sorted(parts, key=lambda part: all(x.grid is part[1] for x in part[2].values())):
+        lines += [_call(f"modules[{path!r}]", _mesh(place, place.size == grid.size), plan_on(place, own))]
     lines += [f"placements, shard_over = {_spelled(problem.space.placements(chosen))}, {chosen.shard_over!r}"]
     if chosen.recomputed:
         lines += [f"for block in map(modules.get, {list(problem.blocks)[: chosen.recomputed]}):"]
@@ -54,12 +55,17 @@ def script_of(problem: Problem, chosen: Candidate, combine: str | None) -> str:
     return "\n".join(lines)
 
 
-def _stages(module: Module, path: str = "", outer: Grid | None = None) -> Iterator[tuple[str, Grid]]:
-    """The modules that run on other ranks than the module that holds them, outermost first."""
-    if module._stage is not None and module._stage is not outer:
-        yield path, (outer := module._stage)
+def _parts(
+    module: Module, path: str, outer: Grid, layouts: Mapping[int, Layout]
+) -> Iterator[tuple[str, Grid, dict[str, Layout]]]:
+    """The modules that lie on another mesh than the module that holds them, outermost first, with their layouts."""
+    own = {name: layouts[id(x)] for name, x in Module.state_dict(module).items()}
+    grids = [*{x.grid for x in own.values()}]
+    place = module._stage or (grids[0] if len(grids) == 1 and grids[0].size == now.engine.grid.size else outer)
+    if place is not outer:
+        yield path, place, own
     for name, child in module.named_children():
-        yield from _stages(child, f"{path}.{name}" if path else name, outer)
+        yield from _parts(child, f"{path}.{name}" if path else name, place, layouts)
 
 
 def _mesh(grid: Grid, is_whole: bool = True) -> str:

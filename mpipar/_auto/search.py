@@ -48,7 +48,7 @@ class Search:
         while stop < len(tried):
             self._try(tried)
             stop = len(tried)
-            if not (scored := [x for x in tried if x in self.estimates]):
+            if not (scored := [x for x in tried if x in self.estimates and x not in self.errors]):
                 tried += [x for x in space.starts() if x not in tried]
                 continue
             best = min(scored, key=lambda x: self.estimates[x].peak_bytes)
@@ -56,9 +56,7 @@ class Search:
         if best is None:
             raise next(iter(self.errors.values()))
         self._try([best], exactly=True)
-        if best in self.errors:
-            raise self.errors[best]
-        return best
+        return self.leanest() if best in self.errors else best
 
     def peak_bytes(self, candidate: Candidate) -> float:
         """As far as that is known."""

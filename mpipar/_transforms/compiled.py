@@ -215,6 +215,16 @@ class Compiled:
         """For each output that is state, the input that it replaces, if any."""
         return [index for _, _, index in self._writes]
 
+    @property
+    def returned(self) -> list[Any]:
+        """The leaves of what a call returns, with a Value for each tensor."""
+        return [self.results[x.number] if isinstance(x, _Result) else x for x in self._returned[1]]
+
+    @property
+    def stores_results(self) -> bool:
+        """Whether a call leaves a tensor that it computed in a Python object."""
+        return any(isinstance(x, _Result | _Made) for *_, (_, leaves) in self._stores for x in leaves)
+
     def load(self, agreed: dict[int, Backend]) -> None:
         """Make the plan ready to run. The ranks compare it, unless its fingerprint is one that they have `agreed` on.
 

@@ -141,7 +141,7 @@ class DataLoader:
         batch = collate(items)
         leaves: list[Any] = []
         with together("collate a batch"):
-            structure = flatten(_plain_mappings(batch), leaves, _is_list_of_numbers)
+            structure = flatten(plain_mappings(batch), leaves, _is_list_of_numbers)
             arrays = {at: as_array(x) for at, x in enumerate(leaves) if _is_array(x) or _is_list_of_numbers(x)}
             types = {at: self._type(array.shape, array.dtype) for at, array in arrays.items()}
         digest = hash(tuple((at, types[at].digest, array_digest(array)) for at, array in arrays.items()))
@@ -179,13 +179,13 @@ class DataLoader:
         return unflatten(parts[0].structure, tensors)
 
 
-def _plain_mappings(batch: Any) -> Any:
+def plain_mappings(batch: Any) -> Any:
     """Tokenizers return mappings that are no dicts, which `jit` could not take."""
     if isinstance(batch, Mapping) and not isinstance(batch, dict):
         batch = dict(batch)
     if type(batch) is dict:
-        return {key: _plain_mappings(field) for key, field in batch.items()}
-    return type(batch)(map(_plain_mappings, batch)) if type(batch) in (tuple, list) else batch
+        return {key: plain_mappings(field) for key, field in batch.items()}
+    return type(batch)(map(plain_mappings, batch)) if type(batch) in (tuple, list) else batch
 
 
 def _is_array(x: Any) -> bool:

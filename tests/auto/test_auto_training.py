@@ -100,3 +100,27 @@ def test_a_job_that_chooses_otherwise_goes_on_from_the_checkpoint(tmp_path):
     mp.load(path, other)
     assert cuts(state["model"]) != cuts(other["model"]) or mp.world_size() == 1
     close([resumed(), resumed()], [step(), step()], 1e-5)
+
+
+def test_an_optimizer_and_its_gradients_follow_a_second_choice_with_a_parameter_outside_the_model():
+    def losses(planned_rows):
+        mp.random.seed(0)
+        model, scale, x = Residual(7, 67, 1), mp.nn.Parameter(np.float32([0.5, 2, 3])), distinct(5, 7, dtype=np.float32)
+        optimizer, found = None, []
+
+        def loss_fn(x):
+            return model(x) * mp.square(scale).sum()
+
+        for rows in planned_rows:
+            choice = rows and mp.autoshard(model, loss_fn, np.zeros((rows, 7), np.float32), machine=MACHINE)
+            if optimizer is None:
+                optimizer = mp.optim.AdamW([*model.parameters(), scale], 1e-2, shard_over=choice and choice.shard_over)
+                assert not choice or choice.shard_over or mp.world_size() == 1
+            for _ in range(2):
+                optimizer.step()
+                optimizer.zero_grad()
+                (loss := loss_fn(x)).backward()
+                found.append(loss.item())
+        return found
+
+    close(losses([65536, 1]), losses([None, None]), 1e-5)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -136,6 +137,50 @@ def test_state_that_the_loss_writes_rules_micro_batches_out():
     assert found[0].micro_batches > 1 and found[1:] == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("middle", "results", "reason"),
+    [
+        (lambda: mp.gelu, lambda y: (y.mean(), y), r"returns f32\[64, 4\], which is no mean"),
+        (lambda: mp.gelu, lambda y: {"loss": y.mean(), "count": (y > 0).sum()}, r"returns i64\[\]"),
+        (lambda: mp.gelu, lambda y: (y.mean(), len(y)), "returns a Python int"),
+        (lambda: mp.gelu, lambda y, kept={}: kept.update(last=y.max()) or y.mean(), "stores a tensor"),
+        (lambda: mp.nn.BatchNorm1d(4), lambda y: y.mean(), "in train mode the loss writes state"),
+    ],
+)
+def test_what_micro_batches_would_change_rules_them_out(middle, results, reason):
+    with mp.dry_run(1), pytest.raises(mp.ArgumentError, match=f"No micro-batches were tried, since .*{reason}"):
+        model = mp.nn.Sequential(mp.nn.Linear(4, 4), middle()).eval()
+        mp.autoshard(model, lambda x: results(model(x)), mp.zeros((64, 4)), memory=100, combine="mean")
+    assert not any(x.training for x in model.modules())
+
+
+@pytest.mark.parametrize("accepts", [lambda rows: rows == 65, lambda rows: rows != 2], ids=["all", "smaller pieces"])
+def test_a_loss_may_raise_anything_for_other_sizes_of_batch(accepts):
+    def loss_fn(x):
+        assert accepts(len(x))
+        return model(x)
+
+    with mp.dry_run(1), pytest.raises(mp.ArgumentError, match="the least that does"):
+        mp.autoshard(model := Residual(4, 512, 1), loss_fn, mp.zeros((65, 4)), memory=100, combine="mean")
+
+
+def test_a_mapping_that_is_no_dict_is_a_batch_too():
+    with mp.dry_run(2):
+        model, batch = Residual(8, 8, 1), UserDict(x=np.zeros((65536, 8), np.float32))
+        choice = mp.autoshard(model, lambda batch: model(**batch), batch)
+        assert list(choice.shard(batch)[0]["x"].placements) == [mp.Shard(0)]
+
+
+def test_a_weight_that_pytorch_ties_is_one_weight():
+    nn = pytest.importorskip("torch").nn
+    module = nn.Sequential(nn.Embedding(4096, 256), nn.Linear(256, 4096, bias=False))
+    module[1].weight = module[0].weight
+    with mp.dry_run(2):
+        model = mp.from_torch(module)
+        choice = mp.autoshard(model, lambda x: mp.cross_entropy(model(x), x), np.arange(1))
+    assert list(choice.plan) == ["0.weight"] and "100% of weights cut" in str(choice).splitlines()[1]
+
+
 def test_what_the_user_laid_out_stays_unless_keep_is_off():
     with mp.dry_run(4):
         model, mesh, x = Residual(32, 128), mp.make_mesh(a=2, b=2), mp.zeros((32768, 32))
@@ -174,6 +219,21 @@ def test_the_script_gives_the_same_plan_without_a_search(rows, options, prepare,
         plans = plan_of(choice, model, x), step.plan(mp.shard_tensor(x, names["mesh"], names["placements"]))
         assert cuts(twin) == cuts(model) and plans[0].peak_bytes == plans[1].peak_bytes and word in choice.script
     assert [x.bytes_received for x in plans[0].collectives] == [x.bytes_received for x in plans[1].collectives]
+
+
+@pytest.mark.parametrize("stages", [(0, 1), (1, 0), None], ids=["tied to the last", "tied to the first", "two meshes"])
+def test_the_script_puts_each_tensor_on_its_own_mesh(stages):
+    with mp.dry_run(4):
+        model, twin = Residual(8, 16), Residual(8, 16)
+        for x in (model, twin) if stages else ():
+            x.blocks[1].first.weight = x.blocks[0].first.weight
+        for at in stages or (0, 1):
+            mesh = mp.make_mesh(pp=2, tp=2).select(pp=at) if stages else mp.make_mesh(dp=1 + at, tp=-1)
+            mp.parallelize(model.blocks[at], mesh, {"first.weight": {"tp": mp.Shard(1)}})
+        exec(chosen(model, mp.zeros((4, 8))).script, {"mp": mp, "model": twin})
+        assert [(x.mesh, x.placements) for x in twin.parameters()] == [
+            (x.mesh, x.placements) for x in model.parameters()
+        ]
 
 
 def test_the_table_says_why_the_others_lost():
@@ -223,6 +283,9 @@ def test_sizes(memory, count):
         (lambda model, x: (model, model, x), {"machine": "machine.json"}, "Machine.load"),
         (lambda model, x: (model, model, x), {"combine": "max"}, "'mean', 'sum' or None"),
         (lambda model, x: (model, lambda x: model(x).backward(), x), {}, "adds backward"),
+        (lambda model, x: (model, model, x), {"optimizer": "SGD"}, "a class such as mp.optim.SGD"),
+        (lambda model, x: (model, model, x), {"optimizer": lambda params: None}, "parameters and shard_over="),
+        (lambda model, x: (model, Residual(4, 8), x), {}, "uses no tensor of the model"),
         (lambda model, x: (model, lambda x: None, x), {}, "return the loss"),
     ],
 )
