@@ -1,6 +1,6 @@
 """Scores a candidate: plans its training step with the real partitioner and compiler, and simulates that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -9,10 +9,14 @@ import numpy as np
 
 from mpipar._auto.folding import folded
 from mpipar._auto.loss import Loss
+from mpipar._base.errors import TraceError
+from mpipar._compiler.schedule import Event, events_of
+from mpipar._compiler.simplify import base
 from mpipar._compiler.simulate import simulate
-from mpipar._ir.graph import Role, Value
+from mpipar._ir.graph import Role, Value, next_serial
 from mpipar._machine.cost import CostModel
 from mpipar._partition.requests import partition
+from mpipar._partition.zero import split_over
 from mpipar._sharding.layout import Layout
 from mpipar._sharding.network import Network
 from mpipar._tensor.state import assign
@@ -22,6 +26,9 @@ from mpipar._transforms.tracing import DryRun
 from mpipar.nn._module import Parameter
 from mpipar.optim._clipping import clip_grad_norm
 from mpipar.optim._optimizer import Optimizer
+
+_MOST_NODES = 500_000
+"""A larger plan would take minutes to make."""
 
 
 class Score(NamedTuple):
@@ -33,6 +40,11 @@ class Score(NamedTuple):
     peak_bytes: float
     activation_bytes: float
     """The temporaries among those."""
+    kept_bytes: float
+    """What has piled up, block by block, when the backward pass starts."""
+    waiting_bytes: float
+    """What has piled up when it ends: gradients that wait for each other."""
+    nodes: float
 
 
 class Scorer:
@@ -56,9 +68,16 @@ class Scorer:
 
     def estimate(self, loss: Loss, layouts: Mapping[Value, Layout], shard_over: str | None) -> tuple[Score, bool]:
         """The score, from plans of a few of the repeated blocks; and whether that was all of them."""
-        parts = list(folded(loss, layouts))
-        total = sum(weight * np.array(self.score(part, layouts, shard_over)) for weight, part in parts)
-        return Score(*map(float, np.maximum(total, 0))), len(parts) == 1
+        weights, parts = zip(*folded(loss, layouts))
+        scores = [self.score(part, layouts, shard_over) for part in parts]
+        total, first = Score(*np.dot(weights, scores).tolist()), scores[0]
+        if total.nodes > _MOST_NODES:
+            raise TraceError(f"its plan would have {total.nodes:,.0f} operations; write a long loop with mp.scan")
+        # A peak is not linear in the blocks: with few it may lie elsewhere, and how the arena packs is chance.
+        growth = max(total.kept_bytes - first.kept_bytes, total.waiting_bytes - first.waiting_bytes)
+        activations = first.activation_bytes + growth
+        peak = total.peak_bytes - total.activation_bytes + activations
+        return total._replace(peak_bytes=peak, activation_bytes=activations), len(parts) == 1
 
     def score(self, loss: Loss, layouts: Mapping[Value, Layout], shard_over: str | None) -> Score:
         """The score of the plan that `jit` would make. Inputs that are not in `layouts` keep their own."""
@@ -71,18 +90,38 @@ class Scorer:
             update = (
                 partial(self._update, self._optimizer(trained, shard_over=shard_over), trained) if trained else None
             )
-            compilation = traced(_Step(loss, tensors, update))[0].compilation
+            marks: list[int] = []
+            compilation = traced(_Step(loss, tensors, update, lambda: marks.append(next_serial())))[0].compilation
         self.planned_nodes += len(compilation.graph.nodes)
         simulation = simulate(compilation, self._machine, self._network, every_rank=False)
         fullest = max(simulation.ranks, key=lambda rank: rank.peak_bytes)
         busy = max(rank.busy for rank in simulation.ranks)
-        return Score(simulation.duration, busy, fullest.peak_bytes, fullest.activation_bytes)
+        events = events_of(compilation.events, fullest.rank)
+        kept, waiting = _kept_bytes(events, marks[0]), 0
+        types = [x._value.type for x in trained if fullest.rank in x._value.type.layout.grid.members]
+        if any(step.scope and step.scope.piece for _, step in events):
+            kept += sum(type.block_bytes for type in types)  # the gradients of earlier micro-batches
+        elif self._clips:
+            waiting = sum(x.laid_out(split_over(x, shard_over)).block_bytes for x in types)
+        nodes = len(compilation.graph.nodes)
+        return Score(simulation.duration, busy, fullest.peak_bytes, fullest.activation_bytes, kept, waiting, nodes)
 
     def _update(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         if self._clips:
             clip_grad_norm(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+
+
+def _kept_bytes(events: Sequence[Event], turn: int) -> int:
+    """The most that is held at once for the backward pass, whose serial numbers are those above `turn`."""
+    last_uses = {base(x): at for at, (_, step) in enumerate(events) if step.anchor.serial > turn for x in step.inputs}
+    changes = np.zeros(len(events) + 1, np.int64)
+    for at, (action, step) in enumerate(events):
+        for x in step.outputs if action != "wait" and step.anchor.serial < turn else ():
+            if x in last_uses and not (step.legs and x.is_weight):
+                changes[[at, last_uses[x] + 1]] += x.type.block_bytes, -x.type.block_bytes
+    return int(changes.cumsum().max())
 
 
 def _stand_in(world: DryRun, x: Value, layout: Layout) -> Tensor:
@@ -96,16 +135,23 @@ def _stand_in(world: DryRun, x: Value, layout: Layout) -> Tensor:
 class _Step:
     """The forward pass and, if a result has a gradient, the backward pass and the update."""
 
-    def __init__(self, loss: Loss, tensors: Mapping[Value, Tensor], update: Callable[[], None] | None) -> None:
-        self._parts = lambda: (loss, tensors, update)  # out of the sight of jit's guards, which have nothing to find
+    def __init__(
+        self,
+        loss: Loss,
+        tensors: Mapping[Value, Tensor],
+        update: Callable[[], None] | None,
+        at_turn: Callable[[], None],
+    ) -> None:
+        self._parts = lambda: (loss, tensors, update, at_turn)  # out of the sight of jit's guards
 
     def __call__(self) -> Any:
-        loss, tensors, update = self._parts()
+        loss, tensors, update, at_turn = self._parts()
         outputs = [*map(wrap, partition(loss.graph, [read(tensors[x]) for x in loss.graph.inputs]))]
         for at, old in loss.writes.items():
             if old is not None:
                 assign(tensors[old], outputs[at])
         results = outputs[len(loss.writes) :]
+        at_turn()
         if terms := [x.sum() if x.ndim else x for x in results if x.requires_grad]:
             reduce(add, terms).backward()
             if update is not None:

@@ -10,10 +10,10 @@ from mpipar._base.errors import Error
 
 _BUDGET_NODES = 80_000
 """No further neighbours are tried once so many nodes have been planned, which takes one core some 20 seconds."""
+_WHOLE_PLANS = 4
+"""After so many that only seemed to fit, the leanest candidate is taken."""
 _LEAST_GAIN = 0.01
 """A later candidate must be this much faster, so that of near ties the plainer one wins."""
-_NEAR_MISS = 1.15
-"""An estimate of memory may be too high by so much."""
 
 
 class Search:
@@ -29,8 +29,8 @@ class Search:
 
     def fastest(self) -> Candidate | None:
         """The fastest candidate found whose whole plan fits the memory, if any."""
-        self._climb()
-        for _ in range(3):
+        for _ in range(_WHOLE_PLANS):
+            self._climb()
             if (best := self._best()) is None:
                 break
             if best in self.exact:
@@ -59,8 +59,11 @@ class Search:
         return self.leanest() if best in self.errors else best
 
     def peak_bytes(self, candidate: Candidate) -> float:
-        """As far as that is known."""
-        return self.exact.get(candidate, self.estimates[candidate]).peak_bytes
+        """As far as that is known. An estimate is taken to be as much too low as any has been."""
+        if candidate in self.exact:
+            return self.exact[candidate].peak_bytes
+        errors = (score.peak_bytes / max(self.estimates[x].peak_bytes, 1) for x, score in self.exact.items())
+        return self.estimates[candidate].peak_bytes * max([1, *errors])
 
     def _climb(self) -> None:
         self._try(map(self._with_room_for_weights, self._space.starts()))
@@ -84,9 +87,10 @@ class Search:
         return candidate._replace(zero=3) if is_hopeless else candidate
 
     def _or_near_miss(self, best: Candidate) -> Candidate:
-        """A faster candidate, if it only seemed not to fit."""
+        """A faster candidate, which fits if its estimate is as much too high as that of `best` was."""
         bar = self.estimates[best].seconds * (1 - _LEAST_GAIN)
-        close = [x for x in self.estimates if x not in self.exact and self.peak_bytes(x) <= self._memory * _NEAR_MISS]
+        room = self._memory * self.estimates[best].peak_bytes / max(self.exact[best].peak_bytes, 1)
+        close = [x for x in self.estimates if x not in self.exact and self.peak_bytes(x) <= room]
         other = min(close, key=self.estimates.__getitem__, default=best)
         if self.estimates[other].seconds >= bar:
             return best

@@ -9,6 +9,7 @@ import pytest
 from autosharding import Block, Residual, cuts, plan_of, sizes, training_step
 
 import mpipar as mp
+from mpipar._auto.candidates import Space
 from mpipar._auto.entry import _bytes
 from mpipar._auto.scoring import Scorer
 from mpipar._ir import verify
@@ -251,6 +252,23 @@ def test_repeated_blocks_are_planned_as_a_few(monkeypatch):
         choice = chosen(model := Residual(256, 1024, 16), x := mp.zeros((512, 256)))
         assert choice.seconds == pytest.approx(plan_of(choice, model, x).simulate().duration, rel=0.01)
     assert len(planned) > 6 and sum(nodes > max(planned) / 3 for nodes in planned) == 1
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_the_memory_of_many_blocks_is_estimated_though_a_table_takes_most_of_that_of_few(clips, monkeypatch):
+    errors, estimate = [], Scorer.estimate
+
+    def checked(self, *arguments):
+        found = estimate(self, *arguments)
+        errors.append(found[0].peak_bytes / self.score(*arguments).peak_bytes)
+        return found
+
+    monkeypatch.setattr(Scorer, "estimate", checked)
+    monkeypatch.setattr(Space, "near", lambda *_: [])
+    with mp.dry_run(4):
+        model = mp.nn.Sequential(mp.nn.Embedding(20011, 256), Residual(256, 1024, 20))
+        chosen(model, mp.zeros((1024,), mp.int64), clips=clips)
+    assert len(errors) > 2 and min(errors) > 0.85 and max(errors) < 1.35
 
 
 def test_blocks_of_other_sizes_are_not_taken_for_repeats():
