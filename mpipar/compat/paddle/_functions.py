@@ -1,24 +1,37 @@
 """The table of `paddle`'s functions."""
 
 from collections.abc import Callable
+from functools import reduce, wraps
 from typing import Any
+
+import numpy as np
 
 import mpipar as mp
 from mpipar.compat._arithmetic import all_if_empty, is_integer, mean, over_all_if_empty
-from mpipar.compat._foreign import keep_class, returning
+from mpipar.compat._foreign import keep_class, returning, retyped
+from mpipar.compat.paddle import _shapes
+from mpipar.compat.paddle._settings import or_default
+from mpipar.compat.paddle._shapes import sizes
 from mpipar.compat.paddle._tensor import Tensor
 
 
-def _sizes(shape: Any) -> list[int]:
-    """A shape, in which tensors may stand for numbers."""
-    return [int(size) if isinstance(size, mp.Tensor) else size for size in shape]
+def translated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as Paddle calls it: it gives Paddle's tensors, and takes a `name`, which only labels a graph."""
+
+    @wraps(function, updated=())
+    def call(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        return retyped(Tensor, function(*args, **kwargs))
+
+    return call
 
 
-def _reshape(x: Any, shape: Any, *more: Any) -> mp.Tensor:
-    sizes = _sizes([shape, *more] if more or isinstance(shape, int) else shape)
-    if 0 in sizes[x.ndim :]:
-        raise mp.ShapeError(f"a 0 in {sizes} copies that dim of the input, but {x.shape} has none there")
-    return mp.reshape(x, [size or x.shape[dim] for dim, size in enumerate(sizes)])
+def _to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Tensor:
+    """Python's floats get the default dtype."""
+    result = Tensor(data, dtype)
+    if dtype is None and result.dtype == mp.float32 and not hasattr(data, "dtype") and np.asarray(data).dtype == float:
+        result = Tensor(data, or_default(None))
+    result.stop_gradient = stop_gradient
+    return result
 
 
 def _matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> mp.Tensor:
@@ -33,56 +46,31 @@ def _dot(x: Any, y: Any) -> mp.Tensor:
     return mp.einsum("ij,ij->i", x, y) if x.ndim == 2 else mp.dot(x, y)
 
 
-def _gather(x: Any, index: Any, axis: int | None = None) -> mp.Tensor:
-    """A column of indices counts as a vector."""
-    is_column = list(getattr(index, "shape", ()))[1:] == [1]
-    return mp.take(x, mp.ravel(index) if is_column else index, axis or 0)
-
-
-def _repeat(x: Any, repeats: Any, *more: Any, axis: int | None = None) -> mp.Tensor:
-    """`tile`. With `axis=`, which Paddle does not have, it is `mp.repeat`."""
-    if axis is not None:
-        return mp.repeat(x, repeats, axis)
-    return mp.tile(x, _sizes([repeats, *more] if more or isinstance(repeats, int) else repeats))
-
-
-def _scale(x: Any, scale: Any = 1.0, bias: Any = 0.0) -> mp.Tensor:
+def _scale(x: Any, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True) -> mp.Tensor:
     """The numbers are converted to the dtype of `x` first."""
-    return x * int(scale) + int(bias) if is_integer(x) else x * scale + bias
+    if is_integer(x):
+        scale, bias = int(scale), int(bias)
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+def _add_n(inputs: Any) -> mp.Tensor:
+    addends = [inputs] if isinstance(inputs, mp.Tensor) else list(inputs)
+    if len(shapes := {tuple(x.shape) for x in addends}) != 1:
+        raise mp.ShapeError(f"add_n needs tensors of one shape, not {sorted(shapes)}; add broadcasts")
+    return reduce(mp.add, addends)
 
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None) -> mp.Tensor:
-    return mp.full(_sizes(shape), fill_value, dtype or (mp.bool_ if isinstance(fill_value, bool) else mp.float32))
+    is_bool = dtype is None and isinstance(fill_value, bool)
+    return mp.full(sizes(shape), fill_value, mp.bool_ if is_bool else or_default(dtype))
 
 
-def _squeeze(x: Any, axis: Any = None) -> mp.Tensor:
-    """Dims that are longer than 1 stay."""
-    axes = range(x.ndim) if all_if_empty(axis) is None else [axis] if isinstance(axis, int) else axis
-    return mp.squeeze(x, tuple(dim for dim in axes if not -x.ndim <= dim < x.ndim or x.shape[dim] == 1))
+def _randint(low: int = 0, high: int | None = None, shape: Any = (1,), dtype: Any = None) -> mp.Tensor:
+    return mp.random.integers(sizes(shape), low, high, mp.int64 if dtype is None else dtype)
 
 
-def _unsqueeze(x: Any, axis: Any) -> mp.Tensor:
-    """Several axes are inserted one after another."""
-    for dim in [axis] if isinstance(axis, int) else axis:
-        x = mp.expand_dims(x, dim)
-    return x
-
-
-def _split(x: Any, num_or_sections: Any, axis: int = 0) -> list[mp.Tensor]:
-    """Sections are sizes, of which one may be -1."""
-    if isinstance(num_or_sections, int):
-        return mp.split(x, num_or_sections, axis)
-    given = _sizes(num_or_sections)
-    sizes = [x.shape[axis] - sum(given) - 1 if size == -1 else size for size in given]
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
-        raise mp.ShapeError(f"sections {given} do not add up to dim {axis} of {x.shape}")
-    return mp.split(x, [sum(sizes[:count]) for count in range(1, len(sizes))], axis)
-
-
-def _expand(x: Any, shape: Any) -> mp.Tensor:
-    """A size of -1 keeps that of `x`."""
-    own = [-1] * (len(shape) - x.ndim) + list(x.shape)
-    return mp.broadcast_to(x, [kept if size == -1 else size for size, kept in zip(_sizes(shape), own)])
+def _uniform(shape: Any, dtype: Any = None, min: float = -1, max: float = 1) -> mp.Tensor:
+    return mp.random.uniform(sizes(shape), min, max, or_default(dtype))
 
 
 def _reduction(operator: Callable[..., mp.Tensor]) -> Callable[..., mp.Tensor]:
@@ -94,56 +82,78 @@ def _spread(operator: Callable[..., mp.Tensor]) -> Callable[..., mp.Tensor]:
 
 
 _SAME_NAME = (
-    "abs add clip cos divide equal erf exp floor log log1p logical_and logical_not logical_or maximum minimum multiply "
-    "not_equal rsqrt sign sin sqrt square subtract tanh where ones_like zeros_like full_like tril triu"
+    "abs add bitwise_and bitwise_or bitwise_xor ceil clip cos divide equal erf exp expm1 floor greater_equal isfinite "
+    "isinf isnan less_equal log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum "
+    "multiply not_equal outer remainder rsqrt sign sin sqrt square subtract tan tanh where "
+    "ones_like zeros_like full_like"
 )
+_SHAPES = "expand gather masked_select reshape slice split squeeze strided_slice unbind unsqueeze"
+_REDUCTIONS = "all any argmax argmin logsumexp max min"
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(mp, name) for name in _SAME_NAME.split()},
-    **{name: _reduction(getattr(mp, name)) for name in ("max", "min", "argmax", "argmin", "all", "any")},
+    **{name: getattr(_shapes, name) for name in _SHAPES.split()},
+    **{name: _reduction(getattr(mp, name)) for name in _REDUCTIONS.split()},
     "mean": _reduction(mean),
     "sum": lambda x, axis=None, dtype=None, keepdim=False: mp.sum(x, all_if_empty(axis), dtype, keepdim),
     "var": _spread(mp.var),
     "std": _spread(mp.std),
     "cumsum": mp.cumsum,
     "pow": mp.power,
+    "mod": mp.remainder,
     "neg": mp.negative,
+    "reciprocal": lambda x: 1 / x,
+    "bitwise_not": mp.invert,
     "less_than": mp.less,
     "greater_than": mp.greater,
+    "equal_all": lambda x, y: mp.all(x == y) if list(x.shape) == list(y.shape) else mp.tensor(False),
+    "isclose": mp.isclose,
     "cast": mp.astype,
+    "clone": lambda x: +x,
+    "numel": lambda x: mp.tensor(x.size, mp.int64),
     "scale": _scale,
     "dot": _dot,
     "matmul": _matmul,
-    "reshape": _reshape,
     "transpose": lambda x, perm: mp.transpose(x, perm),
+    "moveaxis": mp.moveaxis,
     "flatten": lambda x, start_axis=0, stop_axis=-1: mp.flatten(x, start_axis, stop_axis),
-    "squeeze": _squeeze,
-    "unsqueeze": _unsqueeze,
-    "split": _split,
-    "expand": _expand,
-    "tile": lambda x, repeat_times: mp.tile(x, _sizes(repeat_times)),
-    "gather": _gather,
+    "chunk": lambda x, chunks, axis=0: mp.split(x, int(chunks), axis),
+    "broadcast_to": _shapes.expand,
+    "expand_as": lambda x, y: mp.broadcast_to(x, y.shape),
+    "tile": lambda x, repeat_times: mp.tile(x, sizes(repeat_times)),
+    "repeat_interleave": mp.repeat,
+    "flip": lambda x, axis: mp.flip(x, axis),
+    "roll": lambda x, shifts, axis=None: mp.roll(x, shifts, axis),
+    "tril": lambda x, diagonal=0, *, k=0: mp.tril(x, diagonal + k),
+    "triu": lambda x, diagonal=0, *, k=0: mp.triu(x, diagonal + k),
+    "index_select": lambda x, index, axis=0: mp.take(x, index, axis),
+    "masked_fill": lambda x, mask, value: mp.where(mask, mp.astype(value, x.dtype), x),
+    "sort": lambda x, axis=-1, descending=False: mp.sort(x, axis, descending=descending),
+    "argsort": lambda x, axis=-1, descending=False: mp.argsort(x, axis, descending=descending),
     "topk": lambda x, k, axis=None, largest=True: mp.top_k(x, k, -1 if axis is None else axis, largest=largest),
 }
 _OTHERS: dict[str, Callable[..., Any]] = {
-    "to_tensor": lambda data, dtype=None, place=None, stop_gradient=True: Tensor(data, dtype, not stop_gradient),
+    "to_tensor": _to_tensor,
+    "is_tensor": lambda x: isinstance(x, mp.Tensor),
     "shape": lambda input: mp.tensor(list(input.shape), mp.int64),
-    "zeros": lambda shape, dtype=None: mp.zeros(_sizes(shape), dtype),
-    "ones": lambda shape, dtype=None: mp.ones(_sizes(shape), dtype),
+    "zeros": lambda shape, dtype=None: mp.zeros(sizes(shape), or_default(dtype)),
+    "ones": lambda shape, dtype=None: mp.ones(sizes(shape), or_default(dtype)),
     "full": _full,
+    "eye": lambda num_rows, num_columns=None, dtype=None: mp.eye(num_rows, num_columns, dtype=or_default(dtype)),
     "arange": lambda start=0, end=None, step=1, dtype=None: mp.arange(start, end, step, dtype),
-    "rand": lambda shape, dtype=None: mp.random.uniform(_sizes(shape), dtype=dtype or mp.float32),
-    "randn": lambda shape, dtype=None: mp.random.normal(_sizes(shape), dtype=dtype or mp.float32),
-    "randint": lambda low=0, high=None, shape=(1,): mp.random.integers(_sizes(shape), low, high),
-    "uniform": lambda shape, dtype=None, min=-1, max=1: mp.random.uniform(_sizes(shape), min, max, dtype or mp.float32),
+    "rand": lambda shape, dtype=None: _uniform(shape, dtype, 0, 1),
+    "randn": lambda shape, dtype=None: mp.random.normal(sizes(shape), dtype=or_default(dtype)),
+    "randint": _randint,
+    "uniform": _uniform,
+    "add_n": _add_n,
     "concat": lambda x, axis=0: mp.concatenate(x, axis),
     "stack": lambda x, axis=0: mp.stack(x, axis),
     "einsum": mp.einsum,
     "allclose": mp.allclose,
 }
-FUNCTIONS = {name: returning(Tensor, function) for name, function in (METHODS | _OTHERS).items()}
+FUNCTIONS = {name: translated(function) for name, function in (METHODS | _OTHERS).items()}
 
 for _name in METHODS:
     setattr(Tensor, _name, FUNCTIONS[_name])
-for _name, _method in {"prod": over_all_if_empty(mp.prod), "repeat": _repeat}.items():
+for _name, _method in {"prod": over_all_if_empty(mp.prod), "repeat": _shapes.repeat}.items():
     setattr(Tensor, _name, returning(Tensor, _method))
 keep_class(Tensor, "paddle.Tensor")

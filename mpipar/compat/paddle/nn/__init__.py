@@ -1,41 +1,47 @@
 """`paddle.nn`."""
 
-from mpipar.compat._foreign import uncovered
-from mpipar.compat.paddle.nn import functional
+from typing import Any
+
+from mpipar.compat._foreign import refuse
+from mpipar.compat.paddle._paths import module
+from mpipar.compat.paddle.nn import functional, initializer
+from mpipar.compat.paddle.nn._clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from mpipar.compat.paddle.nn._layer import Layer, LayerList, ParameterList, Sequential
 from mpipar.compat.paddle.nn._layers import (
-    GELU,
-    CrossEntropyLoss,
+    LOSSES,
+    STATELESS,
+    BatchNorm1D,
+    BatchNorm2D,
+    Conv2D,
     Dropout,
     Embedding,
-    L1Loss,
-    Layer,
+    Flatten,
+    Identity,
     LayerNorm,
     Linear,
-    MSELoss,
-    ReLU,
-    Sequential,
-    Sigmoid,
-    Silu,
-    Softmax,
-    Tanh,
 )
 
-__all__ = [
-    "CrossEntropyLoss",
+loss = module("nn.loss", **LOSSES)
+
+__all__ = ["Layer", "LayerList", "ParameterList", "Sequential", "functional", "initializer", "loss"]
+__all__ += [
+    "BatchNorm1D",
+    "BatchNorm2D",
+    "Conv2D",
     "Dropout",
     "Embedding",
-    "GELU",
-    "L1Loss",
-    "Layer",
+    "Flatten",
+    "Identity",
     "LayerNorm",
     "Linear",
-    "MSELoss",
-    "ReLU",
-    "Sequential",
-    "Sigmoid",
-    "Silu",
-    "Softmax",
-    "Tanh",
-    "functional",
 ]
-__getattr__ = uncovered("paddle.nn")
+__all__ += ["ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue"]
+__all__ += [*LOSSES, *STATELESS]
+
+
+def __getattr__(name: str) -> Any:
+    return LOSSES.get(name) or STATELESS.get(name) or refuse(f"paddle.nn.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__
