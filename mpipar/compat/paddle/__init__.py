@@ -7,8 +7,9 @@ from mpipar import bool_ as bool
 from mpipar import random as _random
 from mpipar.compat._foreign import refuse
 from mpipar.compat.paddle import _settings, amp, distributed, io, nn, optimizer, regularizer
-from mpipar.compat.paddle._functions import FUNCTIONS
+from mpipar.compat.paddle._functions import FUNCTIONS, translated
 from mpipar.compat.paddle._paths import module as _module
+from mpipar.compat.paddle._rotary import fused_rotary_position_embedding as _rotary
 from mpipar.compat.paddle._settings import (
     CPUPlace,
     CUDAPlace,
@@ -30,8 +31,10 @@ _core = _module("base.core", DeviceContext=_settings.DeviceContext, **_places)
 base = _module("base", core=_core, ParamAttr=ParamAttr, **_places)
 framework = _module("framework", core=_core, ParamAttr=ParamAttr, in_dynamic_mode=in_dynamic_mode, **_places)
 device = _module("device", get_device=get_device, set_device=set_device, is_compiled_with_cuda=is_compiled_with_cuda)
+_fused = _module("incubate.nn.functional", fused_rotary_position_embedding=translated(_rotary))
+incubate = _module("incubate", nn=_module("incubate.nn", functional=_fused))
 
-__all__ = ["amp", "base", "device", "distributed", "framework", "io", "nn", "optimizer", "regularizer"]
+__all__ = ["amp", "base", "device", "distributed", "framework", "incubate", "io", "nn", "optimizer", "regularizer"]
 __all__ += ["ParamAttr", "Tensor", "create_parameter", "get_default_dtype", "no_grad", "seed", "set_default_dtype"]
 __all__ += ["CPUPlace", "CUDAPlace", "disable_static", "get_device", "in_dynamic_mode", "is_compiled_with_cuda"]
 __all__ += ["set_device"]

@@ -131,6 +131,14 @@ class DistAttr:
         self.dims_mapping = [-1 if name is None else mesh.dim_names.index(name) for name in sharding_specs]
 
 
+def attr_of(x: mp.Tensor) -> DistAttr:
+    """The layout of `x` by dim."""
+    cuts = [(p.dim, name) for name, p in zip(x.mesh.dim_names, x.placements) if isinstance(p, mp.Shard)]
+    if len(axes := dict(cuts)) < len(cuts):
+        refuse("the dist_attr of a tensor with two axes on one dim, only its placements")
+    return DistAttr(as_mesh(x.mesh), [axes.get(dim) for dim in range(x.ndim)])
+
+
 def to_placements(dim_map: Sequence[int], mesh: ProcessMesh, partial_idx: Sequence[int] = ()) -> list[mp.Placement]:
     """The placements for a `dims_mapping`, with sums pending over the axes `partial_idx`."""
     axes = [*(axis for axis in dim_map if axis >= 0), *partial_idx]

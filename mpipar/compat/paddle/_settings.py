@@ -58,19 +58,25 @@ class DeviceContext:
         return cls(place)
 
 
-_defaults = {"dtype": "float32"}
+class _Defaults(mp.nn.Module):
+    """A Module, so that `jit` traces again when they change."""
+
+    dtype = "float32"
+
+
+_defaults = _Defaults()
 
 
 def get_default_dtype() -> str:
     """The dtype of new parameters and float tensors."""
-    return _defaults["dtype"]
+    return _defaults.dtype
 
 
 def set_default_dtype(d: Any) -> None:
     """Choose the dtype of new parameters and float tensors."""
     if np.dtype(d) not in FLOATS:
         raise mp.DTypeError(f"the default dtype is a float such as 'float32', not {d!r}")
-    _defaults["dtype"] = np.dtype(d).name
+    _defaults.dtype = np.dtype(d).name
 
 
 def or_default(dtype: Any) -> Any:

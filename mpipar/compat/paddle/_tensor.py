@@ -9,7 +9,7 @@ import mpipar as mp
 from mpipar.compat._arithmetic import is_integer
 from mpipar.compat._foreign import FLOATS, refuse, retyped
 from mpipar.compat.paddle import _hooks
-from mpipar.compat.paddle._mesh import ProcessMesh, as_mesh, as_placement
+from mpipar.compat.paddle._mesh import DistAttr, ProcessMesh, as_mesh, as_placement, attr_of
 from mpipar.compat.paddle._settings import CPUPlace
 
 
@@ -66,6 +66,11 @@ class Tensor(mp.Tensor):
     def placements(self) -> list[mp.Placement]:
         """How it lies along each axis of its mesh."""
         return [*map(as_placement, super().placements)]
+
+    @property
+    def dist_attr(self) -> DistAttr:
+        """The axis that cuts each dim."""
+        return attr_of(self)
 
     @property
     def process_mesh(self) -> ProcessMesh:

@@ -70,7 +70,7 @@ class GradScaler:
         use_dynamic_loss_scaling: bool = True,
     ) -> None:
         self._enabled, self._is_dynamic = enable, enable and use_dynamic_loss_scaling
-        self._scale = float(init_loss_scaling) if enable else 1.0
+        self._scale = mp.tensor(init_loss_scaling if enable else 1, mp.float64)  # data, for a compiled step
         self._rules = {True: (incr_every_n_steps, incr_ratio), False: (decr_every_n_nan_or_inf, decr_ratio)}
         self._streak = {True: 0, False: 0}
         """The finite steps, and the others, in a row."""
@@ -80,7 +80,10 @@ class GradScaler:
 
     def scale(self, var: Any) -> Any:
         """The loss times the scale, in float32 at least."""
-        return (var.astype(mp.float32) if var.dtype.itemsize < 4 else var) * self._scale if self._enabled else var
+        return var * self._scale_for(var) if self._enabled else var
+
+    def _scale_for(self, x: mp.Tensor) -> mp.Tensor:
+        return self._scale.astype(mp.float64 if x.dtype == mp.float64 else mp.float32)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale, which `step` does otherwise."""
@@ -90,7 +93,7 @@ class GradScaler:
             raise mp.ArgumentError("these gradients have been unscaled already; call update() after each step")
         parameters = [parameter for parameter in optimizer._parameter_list if parameter.grad is not None]
         for parameter in parameters:
-            parameter.grad = parameter.grad / self._scale
+            parameter.grad = parameter.grad / self._scale_for(parameter)
         self._is_finite[optimizer] = math.isfinite(global_norm(parameters).item())
 
     def step(self, optimizer: Optimizer) -> None:
@@ -108,7 +111,7 @@ class GradScaler:
         if self._is_dynamic:
             (length, ratio), count = self._rules[is_finite], self._streak[is_finite] + 1
             self._streak = {is_finite: count % length, not is_finite: 0}
-            self._scale *= ratio if count == length else 1
+            mp.assign(self._scale, self._scale * (ratio if count == length else 1))
 
     def minimize(self, optimizer: Optimizer, *loss: Any) -> None:
         """`step` and `update`."""
@@ -117,9 +120,9 @@ class GradScaler:
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, and how near it is to changing."""
-        return {"scale": self._scale, "incr_count": self._streak[True], "decr_count": self._streak[False]}
+        return {"scale": self._scale.item(), "incr_count": self._streak[True], "decr_count": self._streak[False]}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
-        self._scale = float(state_dict["scale"])
+        mp.assign(self._scale, state_dict["scale"])
         self._streak = {True: state_dict["incr_count"], False: state_dict["decr_count"]}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import mpipar as mp
-from mpipar.compat._foreign import refuse, require, retyped, uncovered
+from mpipar.compat._foreign import require, retyped, uncovered
 from mpipar.compat.paddle._tensor import Tensor
 
 __all__ = ["BatchSampler", "DataLoader", "Dataset", "RandomSampler", "Sampler", "SequenceSampler", "Subset"]
@@ -131,6 +131,7 @@ class DataLoader:
         elif (batch_size, shuffle, drop_last) != (1, False, False):
             raise mp.ArgumentError("with a batch_sampler, give batch_size, shuffle and drop_last to that")
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
+        self._found: list[mp.Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
@@ -144,10 +145,19 @@ class DataLoader:
 
     def _batches(self, mesh: Any = None, placements: Any = None) -> Iterator[Any]:
         for indices in self.batch_sampler:
-            rows = mp.tensor(indices).tolist()  # ranks whose samplers disagree get an error
-            items = Subset(self.dataset, rows) if self.collate_fn else _Fields(self.dataset, rows)
-            (batch,) = mp.io.DataLoader(items, len(rows), mesh, placements, collate_fn=self.collate_fn)
+            mp.tensor(indices)  # ranks whose samplers disagree get an error
+            items: Any = Subset(self.dataset, indices) if self.collate_fn else _Fields(self.dataset, indices)
+            if self.collate_fn is None and self._has_tensors(indices[0]):  # all ranks must make a tensor together
+                items = [items[at] for at in range(len(items))]
+            (batch,) = mp.io.DataLoader(items, len(items), mesh, placements, collate_fn=self.collate_fn)
             yield each_tensor(lambda x: retyped(Tensor, x), batch)
+
+    def _has_tensors(self, index: int) -> bool:
+        """Whether the items hold tensors. Only the first that is asked for is looked at."""
+        if self._found is None:
+            self._found = []
+            each_tensor(self._found.append, self.dataset[index])
+        return bool(self._found)
 
 
 class _Fields(Subset):
@@ -158,16 +168,12 @@ class _Fields(Subset):
 
 
 def _as_fields(item: Any) -> Any:
-    """A list has fields as a tuple has, Python's floats are float64, and a tensor is read where it is whole."""
+    """A list has fields as a tuple has, and Python's floats are float64."""
     if isinstance(item, Mapping):
         return {key: _as_fields(field) for key, field in item.items()}
     if isinstance(item, tuple | list):
         return tuple(map(_as_fields, item))
-    if not isinstance(item, mp.Tensor):
-        return np.asarray(item)
-    if tuple(item.local_shape) != tuple(item.shape) or mp.Partial() in item.placements:
-        refuse("a sharded tensor in an item of a dataset")
-    return item.local
+    return np.asarray(item)
 
 
 def each_tensor(function: Callable[[Any], Any], batch: Any) -> Any:

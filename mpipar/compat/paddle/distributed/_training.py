@@ -19,9 +19,10 @@ class ShardingStage1:
     It takes `(sharding_mesh_dim, mesh)`, or only a mesh. The axis is then the first that cuts no parameter.
     """
 
-    def __init__(self, sharding_mesh_dim: Any = None, mesh: ProcessMesh | None = None) -> None:
-        is_mesh = isinstance(sharding_mesh_dim, mp.ProcessMesh)
-        self._axis, self._mesh = (None, sharding_mesh_dim) if is_mesh else (sharding_mesh_dim, mesh)
+    def __init__(self, sharding_mesh_dim: Any = None, mesh: mp.ProcessMesh | None = None) -> None:
+        if isinstance(sharding_mesh_dim, mp.ProcessMesh):
+            sharding_mesh_dim, mesh = None, sharding_mesh_dim
+        self._axis, self._mesh = sharding_mesh_dim, mesh
 
     def _prepare(self, parameters: Sequence[Any]) -> str:
         """Place the parameters that are not placed yet, and return the axis."""

@@ -6,6 +6,7 @@ from typing import Any
 import mpipar as mp
 from mpipar.compat._foreign import parameter_groups, refuse
 from mpipar.compat.paddle._tensor import Tensor
+from mpipar.compat.paddle.nn._clipping import ClipGradByGlobalNorm
 from mpipar.compat.paddle.optimizer.lr import LRScheduler
 from mpipar.compat.paddle.regularizer import L2Decay
 
@@ -28,12 +29,14 @@ class Optimizer:
         self._parameter_list: list[Any] = []
         self._regularizers: list[tuple[Any, Any]] = []
         alike: dict[tuple[Any, ...], list[Any]] = {}
-        for group in parameter_groups(parameters, "learning_rate", "weight_decay", *self._group_settings):
+        given = [parameters] if isinstance(parameters, mp.Tensor) else list(parameters)
+        is_grouped = any(isinstance(entry, dict) for entry in given)  # then Paddle ignores a ParamAttr's rate
+        for group in parameter_groups(given, "learning_rate", "weight_decay", *self._group_settings):
             for parameter in group["params"]:
                 if multi_precision and parameter.dtype.itemsize < 4:
                     refuse("multi_precision=True for half-precision parameters, only for float32 ones under auto_cast")
-                settings = defaults | getattr(parameter, "optimize_attr", {}) | group
-                settings.setdefault("learning_rate", 1.0)
+                settings = {"learning_rate": 1.0} | defaults | group
+                settings |= {} if is_grouped else getattr(parameter, "optimize_attr", {})
                 native, penalty = self._translate(parameter, settings)
                 if penalty := getattr(parameter, "regularizer", None) or penalty:
                     self._regularizers.append((parameter, penalty if hasattr(penalty, "coeff") else L2Decay(penalty)))
@@ -65,15 +68,17 @@ class Optimizer:
             if not parameter.requires_grad:
                 parameter.grad = None
         adjusts = self._grad_clip is not None or self._regularizers
-        gradients = [(p, gradient) for p in self._parameter_list if adjusts and (gradient := p.grad) is not None]
+        kept = {p: gradient for p in self._parameter_list if adjusts and (gradient := p.grad) is not None}
         with mp.no_grad():
             if self._grad_clip is not None:
-                self._grad_clip._apply([p for p, _ in gradients if getattr(p, "need_clip", True)])
+                self._grad_clip._apply([p for p in kept if getattr(p, "need_clip", True)])
+            if isinstance(self._grad_clip, ClipGradByGlobalNorm):  # Paddle does only this in place
+                kept = {p: p.grad for p in kept}
             for parameter, regularizer in self._regularizers:
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad + regularizer._gradient(parameter)
         self._native.step()
-        for parameter, gradient in gradients:
+        for parameter, gradient in kept.items():
             parameter.grad = gradient
 
     def minimize(self, loss: Any) -> None:

@@ -14,8 +14,11 @@ __all__ += ["NoamDecay", "PiecewiseDecay", "PolynomialDecay", "StepDecay"]
 __getattr__ = uncovered("paddle.optimizer.lr")
 
 
-class LRScheduler:
-    """Base class. A subclass defines `get_lr` in terms of `base_lr` and `last_epoch`."""
+class LRScheduler(mp.nn.Module):
+    """Base class. A subclass defines `get_lr` in terms of `base_lr` and `last_epoch`.
+
+    It is a Module so that `jit` follows its attributes, if a compiled function steps it.
+    """
 
     def __init__(self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False) -> None:
         self.base_lr, self.last_epoch, self.verbose = float(learning_rate), last_epoch, verbose
