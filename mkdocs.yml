@@ -62,6 +62,8 @@ nav:
       - testing.md
       - troubleshooting.md
       - porting.md
+      - mindspore.md
+      - paddle.md
       - performance.md
   - Reference:
       - reference/world.md

@@ -1,17 +1,16 @@
-"""The porting page lists every name that the translations cover."""
+"""MindSpore's page lists every name that the translation covers."""
 
 import pytest
 from jobs import ROOT
 
 from mpipar.compat import mindspore as ms
-from mpipar.compat import paddle
 
 pytestmark = pytest.mark.quick
 
-MODULES = [ms, ms.nn, ms.ops, ms.communication, paddle, paddle.nn, paddle.nn.functional, paddle.distributed]
+MODULES = [ms, ms.nn, ms.ops, ms.communication]
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_each_name_exists_and_is_listed(module):
-    page = (ROOT / "docs/porting.md").read_text()
+    page = (ROOT / "docs/mindspore.md").read_text()
     assert [name for name in module.__all__ if not hasattr(module, name) or f"`{name}`" not in page] == []
