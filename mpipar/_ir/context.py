@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from mpipar._machine.cost import NOMINAL, CostModel
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.network import Network
 
@@ -53,6 +54,10 @@ class Engine:
     rank: int
     network = Network()
     """Of a root: where its ranks are."""
+    machine: CostModel = NOMINAL
+    """Of a root: the rates at which its plans are simulated."""
+    warns = True
+    """Of a root: whether its layouts are the user's own, and so worth a warning."""
 
     @property
     def root(self) -> "Engine":
@@ -115,6 +120,8 @@ class Context(threading.local):
     """The line to blame instead of the caller's: in the backward pass, that of the forward call."""
     bucket: int | None = None
     """Reshards made under one serial number are independent of each other, and may travel together."""
+    optimizer_state: Any = None
+    """Inside an optimizer's update, the dict of the tensors that `+=` and its kin write to."""
     salt = 0
     operator: str | None = None
     forward: Any = None
