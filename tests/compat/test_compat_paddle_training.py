@@ -9,7 +9,7 @@ from oracles import close, distinct, kinds
 
 import mpipar as mp
 from mpipar._runtime.session import session
-from mpipar.compat import paddle
+from mpipar.compat import NotCoveredError, paddle
 from mpipar.compat.paddle import distributed as dist
 from mpipar.compat.paddle import io, nn
 from mpipar.compat.paddle.nn.initializer import Assign
@@ -106,6 +106,42 @@ def test_groups_replace_the_rate_of_a_param_attr():
     assert w.item() == -2
 
 
+def test_a_checkpoint_holds_the_momentum_and_not_a_plain_rate():
+    w = paddle.to_tensor([0.0], stop_gradient=False)
+    old, new = (paddle.optimizer.Momentum(rate, 0.5, [w]) for rate in (8.0, 1.0))
+    w.backward()
+    old.step()
+    new.set_state_dict(old.state_dict())
+    new.step()
+    assert (w.item(), new.get_lr()) == (-8 - 1.5, 1)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w.optimize_attr.update(learning_rate=2), lambda w: setattr(w, "regularizer", L2Decay(1))]
+)
+def test_a_late_change_of_a_parameters_settings_is_refused(change):
+    w = paddle.create_parameter([1], "float32")
+    optimizer = paddle.optimizer.SGD(1.0, [w])
+    change(w)
+    with pytest.raises(NotCoveredError, match="before the optimizer is made"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda w: paddle.optimizer.Optimizer(mp.optim.SGD([w], 2.0)),
+        lambda w: paddle.optimizer.Momentum(2, 0, [w], True),
+    ],
+)
+def test_other_spellings_of_gradient_descent(make):
+    optimizer = make(w := paddle.to_tensor([0.0], stop_gradient=False))
+    w.backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    assert (w.item(), w.grad.item(), optimizer.get_lr()) == (-2, 0, 2)
+
+
 def test_lr_ratio_may_stop_the_first_parameter():
     a, b = (paddle.create_parameter([n], "float32", default_initializer=nn.initializer.Constant(1)) for n in (1, 2))
     optimizer = paddle.optimizer.AdamW(0.25, parameters=[a, b], weight_decay=0.5, lr_ratio=lambda p: 2.0 * (len(p) - 1))
@@ -172,6 +208,14 @@ def test_the_scale_follows_overflows_and_their_steps_are_skipped():
         optimizer.clear_grad(False)
         scales.append(scaler.scale(paddle.ones([])).item())
     assert scales == [8, 8, 8, 32, 32, 16, 16] and w.tolist() == [-3, -7]
+
+
+def test_a_finite_gradient_is_no_overflow_even_if_its_square_is():
+    w = paddle.to_tensor([0.0], stop_gradient=False)
+    scaler = paddle.amp.GradScaler(init_loss_scaling=2)
+    scaler.scale(w * 2.0**80).backward()
+    scaler.step(paddle.optimizer.SGD(2.0**-80, [w]))
+    assert w.item() == -1
 
 
 @pytest.mark.mpi
@@ -376,4 +420,5 @@ def test_meshes_and_the_spellings_of_a_layout():
             to_placements([1, 1], mesh)
     assert attr.dims_mapping == found.dims_mapping == [-1, -1, 1]
     assert {*placements} == {mp.Partial(), mp.Shard(2)} and split != mp.Shard(1)
+    assert isinstance(mp.Shard(0), dist.Shard) and not isinstance(pending, dist.Shard | dist.Replicate)
     assert pending.is_partial() and not pending.is_replicated() and split.get_dim() == 2 and not split.is_shard(1)

@@ -76,6 +76,13 @@ def axis_name(mesh: mp.ProcessMesh, axis: str | int) -> str:
 ReduceType = Enum("ReduceType", "kRedSum kRedMax kRedMin kRedProd kRedAvg kRedAny kRedAll")
 
 
+class _Alias(type):
+    """A native placement is an instance of the class that extends it."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.__bases__[-1])
+
+
 class _Queries:
     """Paddle's methods of a placement, which equals the native one that it extends."""
 
@@ -95,7 +102,7 @@ class _Queries:
         return hash(tuple(vars(self).values()))
 
 
-class Shard(_Queries, mp.Shard):
+class Shard(_Queries, mp.Shard, metaclass=_Alias):
     """Dim `dim` is split along the axis."""
 
     def get_dim(self) -> int:
@@ -103,11 +110,11 @@ class Shard(_Queries, mp.Shard):
         return self.dim
 
 
-class Replicate(_Queries, mp.Replicate):
+class Replicate(_Queries, mp.Replicate, metaclass=_Alias):
     """Every rank along the axis holds the same values."""
 
 
-class Partial(_Queries, mp.Partial):
+class Partial(_Queries, mp.Partial, metaclass=_Alias):
     """The tensor is the sum of what the ranks along the axis hold."""
 
     def __init__(self, reduce_type: ReduceType = ReduceType.kRedSum) -> None:

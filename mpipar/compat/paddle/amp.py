@@ -94,7 +94,8 @@ class GradScaler:
         parameters = [parameter for parameter in optimizer._parameter_list if parameter.grad is not None]
         for parameter in parameters:
             parameter.grad = parameter.grad / self._scale_for(parameter)
-        self._is_finite[optimizer] = math.isfinite(global_norm(parameters).item())
+        is_small = math.isfinite(global_norm(parameters).item())  # one collective, which decides most steps
+        self._is_finite[optimizer] = is_small or all(mp.all(mp.isfinite(p.grad)).item() for p in parameters)
 
     def step(self, optimizer: Optimizer) -> None:
         """The optimizer's step on the unscaled gradients, unless one of them is not finite."""

@@ -10,7 +10,11 @@ import mpipar as mp
 
 def global_norm(parameters: Sequence[mp.Tensor]) -> mp.Tensor:
     """The joint L2 norm of the gradients, on all ranks."""
-    return mp.optim.clip_grad_norm(parameters, math.inf)
+    gradients = [parameter.grad for parameter in parameters]
+    norm = mp.optim.clip_grad_norm(parameters, math.inf)
+    for parameter, gradient in zip(parameters, gradients):  # a norm that overflows has turned them into NaN
+        parameter.grad = gradient
+    return norm
 
 
 def _shrink(parameters: Sequence[Any], limit: float) -> None:

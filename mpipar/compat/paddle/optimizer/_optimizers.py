@@ -1,6 +1,6 @@
 """The optimizers. Each sorts its parameters into groups of one of `mp.optim`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import mpipar as mp
@@ -16,51 +16,19 @@ Settings = dict[str, Any]
 class Optimizer:
     """An optimizer of `mp.optim` with Paddle's names, which clips the gradients and adds the regularizers first."""
 
-    _algorithm: Callable[..., mp.optim.Optimizer]
-    _group_settings: tuple[str, ...] = ()
-    """What a group may set, apart from `learning_rate` and `weight_decay`."""
+    _schedule: LRScheduler | None = None
+    _grad_clip: Any = None
+    _regularizers: Sequence[tuple[Any, Any]] = ()
 
-    def __init__(
-        self, learning_rate: Any, parameters: Iterable[Any], grad_clip: Any, multi_precision: bool, **defaults: Any
-    ) -> None:
-        if grad_clip is not None and not hasattr(grad_clip, "_apply"):
-            refuse(f"grad_clip={grad_clip!r}, only ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue")
-        self._learning_rate, self._grad_clip = learning_rate, grad_clip
-        self._parameter_list: list[Any] = []
-        self._regularizers: list[tuple[Any, Any]] = []
-        alike: dict[tuple[Any, ...], list[Any]] = {}
-        given = [parameters] if isinstance(parameters, mp.Tensor) else list(parameters)
-        is_grouped = any(isinstance(entry, dict) for entry in given)  # then Paddle ignores a ParamAttr's rate
-        for group in parameter_groups(given, "learning_rate", "weight_decay", *self._group_settings):
-            for parameter in group["params"]:
-                if multi_precision and parameter.dtype.itemsize < 4:
-                    refuse("multi_precision=True for half-precision parameters, only for float32 ones under auto_cast")
-                settings = {"learning_rate": 1.0} | defaults | group
-                settings |= {} if is_grouped else getattr(parameter, "optimize_attr", {})
-                native, penalty = self._translate(parameter, settings)
-                if penalty := getattr(parameter, "regularizer", None) or penalty:
-                    self._regularizers.append((parameter, penalty if hasattr(penalty, "coeff") else L2Decay(penalty)))
-                alike.setdefault(tuple(native.items()), []).append(parameter)
-                self._parameter_list.append(parameter)
-        groups = [dict(native, params=members) for native, members in alike.items()]
-        self._groups = sorted(groups, key=lambda group: not group["lr"])  # mp.optim reads the rate from the first
-        self._build(learning_rate() if isinstance(learning_rate, LRScheduler) else learning_rate)
-
-    def _translate(self, parameter: Any, settings: Settings) -> tuple[Settings, Any]:
-        """A parameter's settings for `mp.optim`, whose `lr` multiplies the optimizer's, and its regularizer."""
-        raise NotImplementedError
-
-    def _build(self, rate: float, shard_over: str | None = None) -> None:
-        self._native = type(self)._algorithm(self._groups, 1.0, shard_over=shard_over)
-        self._native.lr = rate
-        if isinstance(self._learning_rate, LRScheduler):
-            self._learning_rate._optimizers().add(self._native)
+    def __init__(self, native: mp.optim.Optimizer) -> None:
+        if not isinstance(native, mp.optim.Optimizer):
+            refuse("a subclass of paddle's Optimizer, only Optimizer(native) around a subclass of mp.optim.Optimizer")
+        self._native = native
+        self._parameter_list: list[Any] = [parameter for group in native.param_groups for parameter in group["params"]]
 
     def _shard(self, axis: str) -> None:
         """From now on, split state and update over a mesh axis."""
-        state = self._native.state_dict()
-        self._build(self.get_lr(), axis)
-        self._load(state)
+        refuse(f"a stage of ZeRO around a native optimizer, only its own shard_over={axis!r}")
 
     def step(self) -> None:
         """Update each parameter that has a gradient, unless its `stop_gradient` is set."""
@@ -99,25 +67,25 @@ class Optimizer:
 
     def set_lr(self, value: float) -> None:
         """Change the learning rate."""
-        if isinstance(self._learning_rate, LRScheduler):
+        if self._schedule is not None:
             raise mp.ArgumentError("this optimizer's rate is its scheduler's; call the scheduler's step()")
         self._native.lr = value
 
     def state_dict(self) -> dict[str, Any]:
-        """The tensors of `mp.optim`'s `state_dict`, and a scheduler's state as `LR_Scheduler`."""
-        state: dict[str, Any] = dict(self._native.state_dict())
-        if isinstance(self._learning_rate, LRScheduler):
-            state["LR_Scheduler"] = self._learning_rate.state_dict()
+        """The tensors of `mp.optim`'s `state_dict` but for the rates, and a scheduler's state as `LR_Scheduler`."""
+        state: dict[str, Any] = {key: x for key, x in self._native.state_dict().items() if not key.startswith("lr.")}
+        if self._schedule is not None:
+            state["LR_Scheduler"] = self._schedule.state_dict()
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`."""
+        """Go on from a `state_dict`. A rate that is a plain number stays what it is."""
         if (own := set(self.state_dict())) != set(state_dict):
             missing, surplus = sorted(own - set(state_dict)), sorted(set(state_dict) - own)
             raise mp.ArgumentError(f"the state does not fit this optimizer: missing {missing}, surplus {surplus}")
         self._load(state_dict)
-        if isinstance(self._learning_rate, LRScheduler):
-            self._learning_rate.set_state_dict(state_dict["LR_Scheduler"])
+        if self._schedule is not None:
+            self._schedule.set_state_dict(state_dict["LR_Scheduler"])
 
     def _load(self, state: Mapping[str, Any]) -> None:
         own = self._native.state_dict()
@@ -125,7 +93,67 @@ class Optimizer:
             mp.assign(own[key], state[key])
 
 
-class SGD(Optimizer):
+class _Translated(Optimizer):
+    """Sorts the parameters into groups for `_algorithm`, by the settings that they have now."""
+
+    _algorithm: Callable[..., mp.optim.Optimizer]
+    _group_settings: tuple[str, ...] = ()
+    """What a group may set, apart from `learning_rate` and `weight_decay`."""
+
+    def __init__(
+        self, learning_rate: Any, parameters: Iterable[Any], grad_clip: Any, multi_precision: bool, **defaults: Any
+    ) -> None:
+        if grad_clip is not None and not hasattr(grad_clip, "_apply"):
+            refuse(f"grad_clip={grad_clip!r}, only ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue")
+        if isinstance(learning_rate, LRScheduler):
+            self._schedule, learning_rate = learning_rate, learning_rate()
+        self._grad_clip, self._parameter_list, self._regularizers = grad_clip, [], []
+        alike: dict[tuple[Any, ...], list[Any]] = {}
+        given = [parameters] if isinstance(parameters, mp.Tensor) else list(parameters)
+        is_grouped = any(isinstance(entry, dict) for entry in given)  # then Paddle ignores a ParamAttr's rate
+        for group in parameter_groups(given, "learning_rate", "weight_decay", *self._group_settings):
+            for parameter in group["params"]:
+                if multi_precision and parameter.dtype.itemsize < 4:
+                    refuse("multi_precision=True for half-precision parameters, only for float32 ones under auto_cast")
+                own_rate, own_penalty = _attributes(parameter)
+                settings = {"learning_rate": 1.0 if is_grouped else own_rate} | defaults | group
+                native, penalty = self._translate(parameter, settings)
+                if penalty := own_penalty or penalty:
+                    self._regularizers.append((parameter, penalty if hasattr(penalty, "coeff") else L2Decay(penalty)))
+                alike.setdefault(tuple(native.items()), []).append(parameter)
+                self._parameter_list.append(parameter)
+        self._groups = [dict(native, params=members) for native, members in alike.items()]
+        self._sorted_by = [*map(_attributes, self._parameter_list)]
+        self._build(learning_rate)
+
+    def _translate(self, parameter: Any, settings: Settings) -> tuple[Settings, Any]:
+        """A parameter's settings for `mp.optim`, whose `lr` multiplies the optimizer's, and its regularizer."""
+        raise NotImplementedError
+
+    def _build(self, rate: float, shard_over: str | None = None) -> None:
+        self._native = type(self)._algorithm(self._groups, 1.0, shard_over=shard_over)
+        self._native.lr = rate
+        if self._schedule is not None:
+            self._schedule._optimizers().add(self._native)
+
+    def _shard(self, axis: str) -> None:
+        state = self.state_dict()
+        self._build(self.get_lr(), axis)
+        self._load(state)
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient, unless its `stop_gradient` is set."""
+        if self._sorted_by != [*map(_attributes, self._parameter_list)]:
+            refuse("a change of a parameter's optimize_attr or regularizer, only before the optimizer is made")
+        super().step()
+
+
+def _attributes(parameter: Any) -> tuple[float, Any]:
+    """The factor on its rate, and its regularizer. Plain tensors have neither."""
+    return getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0), getattr(parameter, "regularizer", None)
+
+
+class SGD(_Translated):
     """Stochastic gradient descent."""
 
     _algorithm = mp.optim.SGD
@@ -145,7 +173,7 @@ class SGD(Optimizer):
         return {"lr": settings["learning_rate"]}, settings["weight_decay"]
 
 
-class Momentum(Optimizer):
+class Momentum(_Translated):
     """Gradient descent with momentum."""
 
     _algorithm, _group_settings = mp.optim.SGD, ("momentum",)
@@ -168,7 +196,7 @@ class Momentum(Optimizer):
 
     def _translate(self, parameter: Any, settings: Settings) -> tuple[Settings, Any]:
         native = {"lr": settings["learning_rate"], "momentum": settings["momentum"]}
-        return native | {"nesterov": settings["use_nesterov"]}, settings["weight_decay"]
+        return native | {"nesterov": settings["use_nesterov"] and settings["momentum"] != 0}, settings["weight_decay"]
 
 
 def _moments(settings: Settings) -> Settings:
@@ -176,7 +204,7 @@ def _moments(settings: Settings) -> Settings:
     return {"lr": settings["learning_rate"], "betas": betas, "eps": settings["epsilon"]}
 
 
-class Adam(Optimizer):
+class Adam(_Translated):
     """Adam, whose weight decay is added to the gradient."""
 
     _algorithm, _group_settings = mp.optim.Adam, ("beta1", "beta2", "epsilon")
@@ -202,7 +230,7 @@ class Adam(Optimizer):
         return _moments(settings), settings["weight_decay"]
 
 
-class AdamW(Optimizer):
+class AdamW(_Translated):
     """Adam with decoupled weight decay. `lr_ratio` gets each parameter, and `apply_decay_param_fun` its name."""
 
     _algorithm, _group_settings = mp.optim.AdamW, ("beta1", "beta2", "epsilon")
