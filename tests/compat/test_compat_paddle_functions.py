@@ -53,6 +53,9 @@ def four(x):
 
 FOUR = X[:, :, None] * np.array([[1], [-0.5]])
 CAUSAL = np.triu(np.full((4, 4), -np.inf), 1)
+LABELS = np.array([6, 0, 3, 3, 1])
+SURPRISE = -np.log(softmax(X[:, 0]))
+PICKED = SURPRISE[range(5), LABELS]
 CASES = {
     "add_n": (lambda x: paddle.add_n([x, x * x, x], name="total"), 2 * X + X * X),
     "bitwise_and": (lambda x: paddle.bitwise_and(ints(x), ints(x[0])), N & N[0]),
@@ -108,6 +111,21 @@ CASES = {
         lambda x: nn.BCEWithLogitsLoss(x[0, 0].abs(), "sum", x[1, 0].abs())(x, F.sigmoid(-x)),
         binary_entropy(X, 1 / (1 + np.exp(X)), abs(X[0, 0]), abs(X[1, 0])).sum(),
     ),
+    "a negative ignore_index": (
+        lambda x: F.cross_entropy(x[:, 0], paddle.to_tensor(np.where(LABELS == 3, -100, LABELS))),
+        PICKED[LABELS != 3].sum() / 5,
+    ),
+    "ignore_index": (lambda x: F.cross_entropy(x[:, 0], cut(LABELS), ignore_index=3), PICKED[LABELS != 3].mean()),
+    "soft_label": (
+        lambda x: nn.CrossEntropyLoss(soft_label=True, label_smoothing=0.3)(x[:, 0], F.softmax(x[:, 1])),
+        (SURPRISE * (0.7 * softmax(X[:, 1]) + 0.3 / 7)).sum() / 5,
+    ),
+    "label_smoothing": (
+        lambda x: F.cross_entropy(x[:, 0], cut(LABELS), reduction="none", label_smoothing=0.3),
+        (0.7 * PICKED + 0.3 * SURPRISE.mean(1))[:, None],
+    ),
+    "prod": (lambda x: paddle.prod(x, 0, True), X.prod(0, keepdims=True)),
+    "prod with a dtype first": (lambda x: x.prod(1, "float32", True), X.prod(1, "float32", keepdims=True)),
     "embedding": (
         lambda x: F.embedding(paddle.to_tensor(IDS), x[:, 0], padding_idx=-2),
         X[:, 0][IDS] * (IDS != 3)[..., None],
@@ -175,11 +193,12 @@ def test_the_default_dtype():
     paddle.set_default_dtype("float64")
     try:
         made = [paddle.to_tensor([0.1]), ones(), paddle.full([1], 2), paddle.rand([1]), nn.Linear(1, 1).bias]
+        made += [paddle.arange(0.5), paddle.to_tensor([np.ones(1, "float32")])]
         kept = [paddle.to_tensor(np.ones(1, "float32")), paddle.ones([1], "float32")]
     finally:
         paddle.set_default_dtype("float32")
     assert all(x.dtype == paddle.float64 for x in made) and made[0].item() == 0.1
-    assert all(x.dtype == paddle.float32 for x in [*kept, paddle.to_tensor(0.1)])
+    assert all(x.dtype == paddle.float32 for x in [*kept, paddle.to_tensor(0.1), paddle.to_tensor([X])])
 
 
 @pytest.mark.mpi
@@ -260,9 +279,18 @@ def test_layers_hold_and_name_their_parts():
     assert net.blocks[-1]["last"] is net.blocks[1:][0][1] and len(net.blocks) == 2
 
 
+def test_a_sequential_applies_its_layers_and_no_other_attribute():
+    net = nn.Sequential(F.relu, ("_last", nn.Tanh()))
+    net.activation = F.sigmoid
+    close(net(cut(X)), np.tanh(np.maximum(X, 0)))
+
+
 @pytest.mark.parametrize(
     ("use", "error", "words"),
     [
+        (lambda: nn.Sequential([nn.ReLU(), nn.Tanh()]), mp.ArgumentError, "unpack"),
+        (lambda: nn.Sequential(("first", F.relu)), mp.DTypeError, "only a Layer"),
+        (lambda: F.cross_entropy(cut(X), cut(N[..., 0]), soft_label=True), mp.ShapeError, "soft labels"),
         (lambda: paddle.add_n([cut(X), cut(X[0])]), mp.ShapeError, "one shape"),
         (lambda: paddle.slice(cut(X), [0, 1], [0], [1]), mp.ArgumentError, "for each axis"),
         (lambda: paddle.slice(cut(X), [3], [0], [1]), mp.ShapeError, "axis 3"),

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from functools import reduce, wraps
 from typing import Any
 
-import numpy as np
-
 import mpipar as mp
-from mpipar.compat._arithmetic import all_if_empty, is_integer, mean, over_all_if_empty
-from mpipar.compat._foreign import keep_class, returning, retyped
+from mpipar.compat._arithmetic import all_if_empty, is_integer, mean
+from mpipar.compat._foreign import FLOATS, keep_class, returning, retyped
 from mpipar.compat.paddle import _shapes
 from mpipar.compat.paddle._settings import or_default
 from mpipar.compat.paddle._shapes import sizes
@@ -25,10 +23,17 @@ def translated(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _is_loose(data: Any) -> bool:
+    """Whether `data` is a Python float, or a list without tensors."""
+    if isinstance(data, list | tuple):
+        return all(_is_loose(x) or not isinstance(x, mp.Tensor | list | tuple) for x in data)
+    return type(data) is float
+
+
 def _to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Tensor:
-    """Python's floats get the default dtype."""
+    """Floats get the default dtype, unless they come as one array or one tensor."""
     result = Tensor(data, dtype)
-    if dtype is None and result.dtype == mp.float32 and not hasattr(data, "dtype") and np.asarray(data).dtype == float:
+    if dtype is None and result.dtype in FLOATS and result.dtype != or_default(None) and _is_loose(data):
         result = Tensor(data, or_default(None))
     result.stop_gradient = stop_gradient
     return result
@@ -65,6 +70,19 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None) -> mp.Tensor:
     return mp.full(sizes(shape), fill_value, mp.bool_ if is_bool else or_default(dtype))
 
 
+def _arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None) -> mp.Tensor:
+    numbers = [x.item() if isinstance(x, mp.Tensor) else x for x in (start, end, step)]
+    is_whole = all(x is None or is_integer(x) for x in numbers)
+    return mp.arange(numbers[0], numbers[1], numbers[2], dtype if is_whole else or_default(dtype))
+
+
+def _prod(x: Any, axis: Any = None, keepdim: Any = False, dtype: Any = None, *, keepdims: bool = False) -> mp.Tensor:
+    """The method also takes the arguments of `mp.Tensor.prod`, whose dtype comes before `keepdims`."""
+    if not isinstance(keepdim, int):
+        keepdim, dtype = dtype, keepdim
+    return mp.prod(x, all_if_empty(axis), dtype, bool(keepdim or keepdims))
+
+
 def _randint(low: int = 0, high: int | None = None, shape: Any = (1,), dtype: Any = None) -> mp.Tensor:
     return mp.random.integers(sizes(shape), low, high, mp.int64 if dtype is None else dtype)
 
@@ -95,6 +113,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{name: _reduction(getattr(mp, name)) for name in _REDUCTIONS.split()},
     "mean": _reduction(mean),
     "sum": lambda x, axis=None, dtype=None, keepdim=False: mp.sum(x, all_if_empty(axis), dtype, keepdim),
+    "prod": _prod,
     "var": _spread(mp.var),
     "std": _spread(mp.std),
     "cumsum": mp.cumsum,
@@ -139,7 +158,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "ones": lambda shape, dtype=None: mp.ones(sizes(shape), or_default(dtype)),
     "full": _full,
     "eye": lambda num_rows, num_columns=None, dtype=None: mp.eye(num_rows, num_columns, dtype=or_default(dtype)),
-    "arange": lambda start=0, end=None, step=1, dtype=None: mp.arange(start, end, step, dtype),
+    "arange": _arange,
     "rand": lambda shape, dtype=None: _uniform(shape, dtype, 0, 1),
     "randn": lambda shape, dtype=None: mp.random.normal(sizes(shape), dtype=or_default(dtype)),
     "randint": _randint,
@@ -154,6 +173,5 @@ FUNCTIONS = {name: translated(function) for name, function in (METHODS | _OTHERS
 
 for _name in METHODS:
     setattr(Tensor, _name, FUNCTIONS[_name])
-for _name, _method in {"prod": over_all_if_empty(mp.prod), "repeat": _shapes.repeat}.items():
-    setattr(Tensor, _name, returning(Tensor, _method))
+Tensor.repeat = returning(Tensor, _shapes.repeat)
 keep_class(Tensor, "paddle.Tensor")

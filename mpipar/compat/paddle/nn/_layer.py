@@ -86,11 +86,19 @@ class Layer(mp.nn.Module):
 class _Container(Layer):
     """Its numbered attributes and its layers are its items, in the order in which they were set."""
 
+    _item_type: type = mp.nn.Module
+
     def __init__(self, items: Iterable[Any] | None = None) -> None:
         self.extend(() if items is None else items)
 
     def _names(self) -> list[str]:
-        return [name for name, item in vars(self).items() if name[0] != "_" and (name.isdecimal() or callable(item))]
+        return [name for name, item in vars(self).items() if name.isdecimal() or isinstance(item, self._item_type)]
+
+    def add_sublayer(self, name: str, sublayer: Any) -> Any:
+        """Add an item under a name."""
+        if not (str(name).isdecimal() or isinstance(sublayer, mp.nn.Module | mp.nn.Parameter)):
+            raise mp.DTypeError(f"the item {name!r} is a {type(sublayer).__name__}; only a Layer can have a name")
+        return super().add_sublayer(name, sublayer)
 
     def append(self, item: Any) -> Any:
         """Add an item at the end, with its position for a name."""
@@ -128,6 +136,8 @@ class LayerList(_Container):
 class ParameterList(_Container):
     """A list of parameters."""
 
+    _item_type = mp.nn.Parameter
+
     def __init__(self, parameters: Iterable[Any] | None = None) -> None:
         super().__init__(parameters)
 
@@ -136,5 +146,8 @@ class Sequential(_Container, mp.nn.Sequential):
     """Layers, or pairs of a name and a layer. Each is applied to the result of the last."""
 
     def __init__(self, *layers: Any) -> None:
-        for index, layer in enumerate(layers):
-            self.add_sublayer(*(layer if isinstance(layer, tuple | list) else (index, layer)))
+        for index, entry in enumerate(layers):
+            pair = entry if isinstance(entry, tuple | list) else (index, entry)
+            if len(pair) != 2 or not isinstance(pair[0], str | int):
+                raise mp.ArgumentError("Sequential takes layers or (name, layer) pairs; unpack a list of layers with *")
+            self.add_sublayer(*pair)

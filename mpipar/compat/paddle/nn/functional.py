@@ -12,18 +12,50 @@ from mpipar.compat.paddle._paths import module
 
 
 def _cross_entropy(
-    input: Any, label: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
+    input: Any,
+    label: Any,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    soft_label: bool = False,
+    axis: int = -1,
+    use_softmax: bool = True,
+    label_smoothing: float = 0.0,
 ) -> mp.Tensor:
     """Labels may have a last dim of size 1, which unreduced losses then keep. If all are ignored, the mean is 0."""
+    require("cross_entropy's axis", axis, -1, input.ndim - 1)
+    require("use_softmax", use_softmax, True)
+    require("reduction", reduction, "mean", "sum", "none")
+    if soft_label or label_smoothing:
+        if weight is not None or ignore_index != -100:
+            refuse("weight or ignore_index with soft or smoothed labels")
+        return _soft_cross_entropy(input, label, reduction, label_smoothing)
     classes = mp.reshape(label, input.shape[:-1])
     if reduction != "mean":
         losses = mp.cross_entropy(input, classes, weight, ignore_index, reduction)
         return mp.reshape(losses, label.shape) if reduction == "none" else losses
     wide, kept = mp.float64 if input.dtype == mp.float64 else mp.float32, classes != ignore_index
     total = mp.cross_entropy(mp.astype(input, wide), classes, weight, ignore_index, "sum")
+    if weight is None and ignore_index < 0:  # then Paddle counts the ignored labels too
+        return (total / classes.size).astype(input.dtype)
     shares = kept if weight is None else kept * mp.take(weight, mp.where(kept, classes, 0))
     count = shares.astype(wide).sum()
     return (total / mp.where(count == 0, 1, count)).astype(input.dtype)
+
+
+def _soft_cross_entropy(input: Any, label: Any, reduction: str, smoothing: float) -> mp.Tensor:
+    """Against a distribution over the classes. With smoothing, a label may be one class instead."""
+    if not 0 <= smoothing <= 1:
+        raise mp.ArgumentError(f"label_smoothing is a number from 0 to 1, not {smoothing!r}")
+    if list(label.shape) == list(input.shape):
+        target = mp.astype(label, input.dtype) * (1 - smoothing) + smoothing / input.shape[-1]
+        losses = -mp.sum(target * mp.log_softmax(input, -1), -1, keepdims=True)
+    elif smoothing:  # no label is ignored, so one that is no class is an error
+        classes, none = mp.reshape(label, input.shape[:-1]), np.iinfo(np.int32).min
+        losses = mp.expand_dims(mp.cross_entropy(input, classes, None, none, "none", label_smoothing=smoothing), -1)
+    else:
+        raise mp.ShapeError(f"soft labels have the shape of the scores, {input.shape}, not {label.shape}")
+    return losses if reduction == "none" else getattr(mp, reduction)(losses)
 
 
 def _layer_norm(x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Any:
