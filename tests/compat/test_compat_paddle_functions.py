@@ -187,6 +187,13 @@ def test_integers_take_stop_gradient_and_get_no_gradient():
     close(table.grad[:, 0], np.bincount(ids.numpy(), minlength=5))
 
 
+def test_soft_labels_get_no_gradient():
+    scores, target = (paddle.to_tensor(x, stop_gradient=False) for x in (X[0], softmax(X[1])))
+    F.cross_entropy(scores, target, reduction="sum", soft_label=True).backward()
+    close(scores.grad, softmax(X[0]) - softmax(X[1]))
+    assert target.grad is None
+
+
 def test_the_default_dtype():
     ones = mp.jit(lambda: paddle.ones([1]))
     assert ones().dtype == paddle.float32

@@ -44,11 +44,11 @@ def _cross_entropy(
 
 
 def _soft_cross_entropy(input: Any, label: Any, reduction: str, smoothing: float) -> mp.Tensor:
-    """Against a distribution over the classes. With smoothing, a label may be one class instead."""
+    """Against a distribution over the classes, which gets no gradient. With smoothing, a label may be a class."""
     if not 0 <= smoothing <= 1:
         raise mp.ArgumentError(f"label_smoothing is a number from 0 to 1, not {smoothing!r}")
     if list(label.shape) == list(input.shape):
-        target = mp.astype(label, input.dtype) * (1 - smoothing) + smoothing / input.shape[-1]
+        target = mp.astype(label, input.dtype).detach() * (1 - smoothing) + smoothing / input.shape[-1]
         losses = -mp.sum(target * mp.log_softmax(input, -1), -1, keepdims=True)
     elif smoothing:  # no label is ignored, so one that is no class is an error
         classes, none = mp.reshape(label, input.shape[:-1]), np.iinfo(np.int32).min
