@@ -63,6 +63,8 @@ nav:
       - testing.md
       - troubleshooting.md
       - porting.md
+      - mindspore.md
+      - paddle.md
       - performance.md
   - Reference:
       - reference/world.md
