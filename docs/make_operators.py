@@ -20,12 +20,12 @@ SECTIONS = {
     "Element by element": [
         (
             "abs absolute negative sign square sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan tanh erf "
-            "floor ceil round",
+            "sinh cosh arcsin arccos arctan arcsinh arccosh arctanh floor ceil round",
             "x[i, j]",
         ),
         ("relu leaky_relu gelu silu sigmoid softplus dropout", "x[i, j]"),
         ("isnan isinf isfinite logical_not", "x[i, j]"),
-        ("add subtract multiply divide floor_divide remainder power maximum minimum", "x[i, j], y[j]"),
+        ("add subtract multiply divide floor_divide remainder power maximum minimum arctan2", "x[i, j], y[j]"),
         ("equal not_equal less less_equal greater greater_equal isclose", "x[i, j], y[j]"),
         ("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor", "bits[i, j], bits[j]"),
         ("invert", "bits[i, j]"),

@@ -131,6 +131,7 @@ from mpipar._ops.shapes import (
     transpose,
 )
 from mpipar._ops.sorting import argsort, sort, top_k
+from mpipar._ops.trigonometry import arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cosh, sinh
 from mpipar._report.plan import Plan
 from mpipar._report.profile import Profile
 from mpipar._report.profiler import profile
@@ -180,4 +181,5 @@ __all__ = [
     "tan", "tanh", "tensor", "tensordot", "testing", "tile", "to_torch", "top_k", "transpose", "tril", "triu", "uint16",
     "uint32", "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp", "where", "while_loop", "world_size",
     "zeros", "zeros_like",
+    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cosh", "sinh",
 ]  # fmt: skip

@@ -83,6 +83,12 @@ for name in [
     case(name, X)
 for name in ["log", "log1p", "log2", "log10", "sqrt"]:
     case(name, POSITIVE)
+for name in ["sinh", "cosh", "arctan", "arcsinh"]:
+    case(name, X)
+for name in ["arcsin", "arccos", "arctanh"]:
+    case(name, 0.9 * np.tanh(X))
+case("arccosh", POSITIVE + 1)
+case("arctan2", X, ROW)
 for name in ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "maximum", "minimum"]:
     case(name, X, ROW)
     case(name, INTS, DIVISORS)

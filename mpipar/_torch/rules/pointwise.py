@@ -8,15 +8,15 @@ from mpipar._base import dtypes
 from mpipar._ops import activations as a
 from mpipar._ops import logic
 from mpipar._ops import pointwise as p
+from mpipar._ops import trigonometry as t
 from mpipar._ops.shapes import broadcast_to
 from mpipar._ops.widening import widening
-from mpipar._primitives.elementwise import arctan, right_shift
+from mpipar._primitives.elementwise import right_shift
 from mpipar._tensor.creation import full_like
-from mpipar._tensor.operands import as_value, broadcast_shape
-from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._tensor.operands import as_value
+from mpipar._tensor.tensor import Tensor, wrap
 from mpipar._torch.kinds import Spec
 from mpipar._torch.rules.table import rule, rules
-from mpipar._transforms.gradients import with_rule
 
 
 def _scaled(x: Any, alpha: float) -> Any:
@@ -93,51 +93,6 @@ def x_log_y(x: Any, y: Any) -> Tensor:
     return p.multiply(x, p.log(p.where(p.equal(x, 0) & p.less_equal(y, 0), 1, y)))
 
 
-def _atan(x: Tensor) -> Tensor:
-    return wrap(arctan(read(x)))
-
-
-def _asin(x: Tensor) -> Tensor:
-    def cosine(x: Tensor) -> Tensor:
-        return p.sqrt((1 - x) * (1 + x))
-
-    return with_rule(lambda x: _atan(x / cosine(x)), lambda g, _, x: [g / cosine(x)], x)
-
-
-def _acos(x: Tensor) -> Tensor:
-    return with_rule(lambda x: 2 * _atan(p.sqrt((1 - x) / (1 + x))), lambda g, _, x: [-g / p.sqrt(1 - x * x)], x)
-
-
-def _asinh(x: Tensor) -> Tensor:
-    def compute(x: Tensor) -> Tensor:
-        size = abs(x)
-        return p.sign(x) * p.log1p(size + size / (1 / size + p.sqrt(1 + 1 / (x * x))))
-
-    return with_rule(compute, lambda g, _, x: [g * p.rsqrt(x * x + 1)], x)
-
-
-def _is_negative(x: Tensor) -> Tensor:
-    """Also for -0.0."""
-    return (x < 0) | (1 / x < 0)
-
-
-@rule("atan2 arctan2")
-@widening(2, name="atan2")
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    def compute(y: Tensor, x: Tensor) -> Tensor:
-        size = p.where(abs(y) == abs(x), p.sign(abs(y)), abs(y / x))  # both may be 0, or infinite
-        angle = p.where(_is_negative(x), math.pi - _atan(size), _atan(size))
-        return p.where(_is_negative(y), -angle, angle)
-
-    def gradients(g: Tensor, _: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
-        square = x * x + y * y
-        scale = p.where(square == 0, 0, g / square)
-        return [scale * x, -scale * y]
-
-    shape = broadcast_shape("the operands of atan2", y.shape, x.shape)
-    return with_rule(compute, gradients, broadcast_to(y, shape), broadcast_to(x, shape))
-
-
 def _widened(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """Half precision is rounded once, at the end."""
     wide = widening(name="an imported activation")(function)
@@ -186,8 +141,8 @@ rules(
         "bitwise_right_shift __rshift__": lambda x, y, like: wrap(
             right_shift(as_value(x, like.dtype), as_value(y, like.dtype))
         ),
-        "signbit": _is_negative,
-        "copysign": lambda x, y, like: p.where(_is_negative(in_dtype(y, like)), -abs(x), abs(x)),
+        "signbit": t.is_negative,
+        "copysign": lambda x, y, like: p.where(t.is_negative(in_dtype(y, like)), -abs(x), abs(x)),
         "isnan": logic.isnan,
         "isinf": logic.isinf,
         "isfinite": logic.isfinite,
@@ -216,15 +171,16 @@ rules(
         "sin": p.sin,
         "cos": p.cos,
         "tan": p.tan,
-        "asin arcsin": _widened(_asin),
-        "acos arccos": _widened(_acos),
-        "atan arctan": _widened(_atan),
-        "asinh arcsinh": _widened(_asinh),
-        "acosh arccosh": _widened(lambda x: p.log1p(x - 1 + p.sqrt(x - 1) * p.sqrt(x + 1))),
-        "sinh": _widened(lambda x: (p.expm1(x) - p.expm1(-x)) / 2),
-        "cosh": _widened(lambda x: (p.exp(x) + p.exp(-x)) / 2),
+        "asin arcsin": t.arcsin,
+        "acos arccos": t.arccos,
+        "atan arctan": t.arctan,
+        "atan2 arctan2": t.arctan2,
+        "asinh arcsinh": t.arcsinh,
+        "acosh arccosh": t.arccosh,
+        "sinh": t.sinh,
+        "cosh": t.cosh,
         "tanh": p.tanh,
-        "atanh": _widened(lambda x: (p.log1p(x) - p.log1p(-x)) / 2),
+        "atanh": t.arctanh,
         "erf": p.erf,
         "sigmoid": p.sigmoid,
         "relu": a.relu,
