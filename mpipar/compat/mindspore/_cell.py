@@ -5,18 +5,24 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import mpipar as mp
-from mpipar.compat._foreign import refuse, retyped
-from mpipar.compat.mindspore._graphs import Graph
-from mpipar.compat.mindspore._tensor import UNNAMED, Parameter, Tensor
+from mpipar.compat._foreign import FLOATS, refuse
+from mpipar.compat.mindspore._graphs import Graph, plan_of
+from mpipar.compat.mindspore._layouts import cut_by_rows
+from mpipar.compat.mindspore._tensor import UNNAMED, Parameter, converted, parameters_in
 
 SomeCell = TypeVar("SomeCell", bound="Cell")
+
+RECOMPUTE_KNOBS = {"mp_comm_recompute", "parallel_optimizer_comm_recompute", "recompute_slice_activation"}
 
 
 class Cell(mp.nn.Module):
     """A Module that defines `construct`. It starts in eval mode, and is compiled in graph mode."""
 
+    pipeline_stage: int | None = None
     _training = False
     _auto_prefix = True
+    _is_recomputed = _is_data_parallel = False
+    _precision: Any = None
 
     def __init__(self, auto_prefix: bool = True) -> None:
         super().__init__()
@@ -28,9 +34,7 @@ class Cell(mp.nn.Module):
         if isinstance(value, Parameter) and value.name == UNNAMED:
             value.name = name
         elif isinstance(value, Cell) and self._auto_prefix:
-            for path, parameter in value.named_parameters():
-                if isinstance(parameter, Parameter):
-                    parameter.name = f"{name}.{path}"
+            value.update_parameters_name(f"{name}.")
 
     def __init_subclass__(cls) -> None:
         if "forward" in vars(cls):
@@ -41,8 +45,15 @@ class Cell(mp.nn.Module):
         raise NotImplementedError(f"{type(self).__name__} needs a construct method")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """`construct`."""
-        return self.construct(*args, **kwargs)
+        """`construct`, as `recompute`, `set_data_parallel` and `to_float` have set it up."""
+        construct = mp.recompute(self.construct) if self._is_recomputed else self.construct
+        if self._is_data_parallel:
+            args = tuple(map(cut_by_rows, args))
+        if self._precision is None:
+            return construct(*args, **kwargs)
+        with parameters_in(self._precision):
+            keywords = {name: converted(x, self._precision) for name, x in kwargs.items()}
+            return construct(*converted(args, self._precision), **keywords)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run `construct`."""
@@ -50,7 +61,7 @@ class Cell(mp.nn.Module):
 
     @cached_property
     def _graph(self) -> Graph:
-        return Graph(super().__call__, type(self).__name__, always=isinstance(self, mp.nn.Composite))
+        return Graph(super().__call__, type(self).__name__, self, always=isinstance(self, mp.nn.Composite))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles plans of its own, for its own parameters."""
@@ -60,13 +71,70 @@ class Cell(mp.nn.Module):
         """`train`."""
         return self.train(mode)
 
-    def set_auto_parallel(self: SomeCell) -> SomeCell:
-        """Changes nothing: the context decides."""
+    def compile(self, *args: Any, **kwargs: Any) -> mp.Plan:
+        """The Plan of a call, as `_cell_graph_executor.compile` gives it."""
+        return plan_of(self, lambda: args, **kwargs)
+
+    def recompute(self: SomeCell, mode: bool = True, **knobs: bool) -> SomeCell:
+        """Keep only the cell's inputs and results, and compute the rest again in the backward pass."""
+        for name in knobs.keys() - RECOMPUTE_KNOBS:
+            refuse(f"Cell.recompute({name}=)")
+        self._is_recomputed = mode
         return self
 
-    def set_grad(self: SomeCell, requires_grad: bool = True) -> SomeCell:
-        """Changes nothing: every call can be differentiated."""
+    def set_data_parallel(self) -> None:
+        """In `auto_parallel` mode, cut the cell's inputs by rows, whatever the search would choose."""
+        self._is_data_parallel = True
+
+    def to_float(self: SomeCell, dst_type: Any) -> SomeCell:
+        """Compute in `dst_type`, here and in all cells inside. Parameters are converted when they are used."""
+        if dst_type not in FLOATS:
+            raise mp.ArgumentError(f"to_float takes a float dtype, such as mindspore.float16, not {dst_type!r}")
+        for _, cell in self.cells_and_names():
+            cell._precision = dst_type
         return self
+
+    def add_flags(self: SomeCell, **flags: bool) -> SomeCell:
+        """`fp16` and `fp32` are `to_float` for this cell alone. Others steer MindSpore's compiler: nothing changes."""
+        for name, dtype in ("fp32", mp.float32), ("fp16", mp.float16):
+            if name in flags and (flags[name] or self._precision is dtype):
+                self._precision = dtype if flags[name] else None
+        return self
+
+    def add_flags_recursive(self: SomeCell, **flags: bool) -> SomeCell:
+        """`add_flags`, here and in all cells inside."""
+        for _, cell in self.cells_and_names():
+            cell.add_flags(**flags)
+        return self
+
+    def _unchanged(self: SomeCell, *args: Any, **kwargs: Any) -> SomeCell:
+        """Changes nothing."""
+        return self
+
+    set_auto_parallel = set_grad = set_comm_fusion = set_broadcast_flag = init_parameters_data = _unchanged
+
+    @property
+    def cls_name(self) -> str:
+        """The name of its class."""
+        return type(self).__name__
+
+    def cells(self) -> list[mp.nn.Module]:
+        """The cells directly inside this one."""
+        return self.children()
+
+    def name_cells(self) -> dict[str, mp.nn.Module]:
+        """The cells directly inside this one, by name."""
+        return dict(self.named_children())
+
+    def cells_and_names(self) -> Iterator[tuple[str, "Cell"]]:
+        """This cell and each one inside it, with its dotted path."""
+        return ((path, cell) for path, cell in self.named_modules() if isinstance(cell, Cell))
+
+    def update_parameters_name(self, prefix: str = "") -> None:
+        """Name each Parameter `prefix` and its dotted path."""
+        for path, parameter in self.named_parameters():
+            if isinstance(parameter, Parameter):
+                parameter.name = prefix + path
 
     def get_parameters(self) -> Iterator[mp.nn.Parameter]:
         """Each Parameter once."""
@@ -96,8 +164,8 @@ class Composite(Cell, mp.nn.Composite):
 class CellList(Cell):
     """A list of Cells. Their paths are `0`, `1`, ..."""
 
-    def __init__(self, cells: Iterable[Callable[..., Any]] = ()) -> None:
-        super().__init__()
+    def __init__(self, cells: Iterable[Callable[..., Any]] = (), auto_prefix: bool = True) -> None:
+        super().__init__(auto_prefix)
         for cell in cells:
             self.append(cell)
 
@@ -126,18 +194,3 @@ class SequentialCell(CellList):
         for cell in self:
             x = cell(x)
         return x
-
-
-class MicroBatchInterleaved(Cell):
-    """`network` on interleaved pieces of its inputs, with the results summed."""
-
-    def __init__(self, network: Cell, interleave_num: int = 2) -> None:
-        super().__init__(auto_prefix=False)
-        self.network, self.interleave_num = network, interleave_num
-
-    def construct(self, *inputs: Any) -> Any:
-        """The sum of the pieces' results."""
-        return mp.microbatch(self._on_piece, self.interleave_num, combine="sum")(*inputs)
-
-    def _on_piece(self, *inputs: Any) -> Any:
-        return self.network(*retyped(Tensor, inputs))

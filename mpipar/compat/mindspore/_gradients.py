@@ -7,6 +7,7 @@ from typing import Any
 import mpipar as mp
 from mpipar.compat._foreign import FLOATS, retyped
 from mpipar.compat.mindspore._graphs import Graph
+from mpipar.compat.mindspore._layouts import detached, stop_search_at
 from mpipar.compat.mindspore._settings import Settings, is_parallel
 from mpipar.compat.mindspore._tensor import Tensor
 
@@ -23,8 +24,9 @@ def differentiate(
 ) -> tuple[Any, Tensors, Tensors]:
     """`fn(*args)`, and its gradients for the arguments at `positions` and for `weights`.
 
-    The cotangent `sens` is ones if it is None, and may be a number. With `has_aux` only the first result counts.
+    The cotangent `sens` is ones if it is None, and may be a scalar. With `has_aux` only the first result counts.
     """
+    stop_search_at(fn, args)
 
     def call(*chosen: Any) -> Any:
         replaced = dict(zip(positions, retyped(Tensor, chosen)))
@@ -37,7 +39,8 @@ def differentiate(
             fn.zero_grad()  # a plan then computes no gradients for the parameters that are not listed
     else:
         result, pullback = mp.vjp(call, *inputs)
-        found = list(pullback([seed for _, seed in _seeds(result, sens, has_aux)]))
+        seeds = [seed for _, seed in _seeds(result, sens, has_aux)]
+        found = list(pullback(seeds)) if any(seed is not None for seed in seeds) else [None] * len(inputs)
     gradients = [mp.zeros_like(x) if g is None else g for x, g in zip([*inputs, *weights], found)]
     return result, tuple(gradients[: len(inputs)]), tuple(map(_averaged, gradients[len(inputs) :], weights))
 
@@ -49,7 +52,7 @@ def _members(result: Any) -> list[Any]:
 def _seeds(result: Any, sens: Any, has_aux: bool) -> list[tuple[Any, Any]]:
     """Each result with its cotangent, which is None if it has none."""
     outputs, given = _members(result), _members(1 if sens is None else sens)
-    if len(given) == 1 and not isinstance(given[0], mp.Tensor):
+    if len(given) == 1 and not getattr(given[0], "ndim", 0):
         given *= len(outputs)
     if len(given) != len(outputs):
         raise mp.ArgumentError(f"the function has {len(outputs)} results, so sens needs as many, not {len(given)}")
@@ -57,7 +60,9 @@ def _seeds(result: Any, sens: Any, has_aux: bool) -> list[tuple[Any, Any]]:
     def cotangent(index: int, output: Any, seed: Any) -> Any:
         if not isinstance(output, mp.Tensor) or output.dtype not in FLOATS or (has_aux and index):
             return None
-        return seed if isinstance(seed, mp.Tensor) else mp.full_like(output, seed)
+        if not isinstance(seed, mp.Tensor):
+            return mp.full_like(output, seed)
+        return seed if seed.ndim else mp.ones_like(output) * seed.astype(output.dtype)
 
     return [(output, cotangent(index, output, given[index])) for index, output in enumerate(outputs)]
 
@@ -80,20 +85,14 @@ def _through_leaves(
     found = [x.grad for x in (*inputs, *weights)]
     for weight in weights:
         weight.grad = None
-    return _detached(result), found
-
-
-def _detached(result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        return tuple(map(_detached, result))
-    return result.detach() if isinstance(result, mp.Tensor) else result
+    return detached(result), found
 
 
 def _averaged(gradient: mp.Tensor, weight: mp.Tensor) -> mp.Tensor:
     """Under `gradients_mean`, divided by the number of ranks that hold the same shard of the weight."""
     if not (is_parallel() and Settings.parallel.gradients_mean):
         return gradient
-    return gradient / (mp.world_size() / getattr(weight, "_blocks", 1))
+    return gradient / (mp.world_size() / Settings.parallel.pipeline_stages / getattr(weight, "_blocks", 1))
 
 
 class GradOperation:
@@ -124,7 +123,7 @@ def _gradient_function(fn: Callable[..., Any], weights: Tensors | None, get_all:
             return (of_inputs, of_weights) if get_all else of_weights
         return of_inputs if get_all or not of_inputs else of_inputs[0]
 
-    return Graph(gradient, f"Grad{getattr(fn, '__name__', type(fn).__name__)}")
+    return Graph(gradient, f"Grad{getattr(fn, '__name__', type(fn).__name__)}", fn, weights)
 
 
 def value_and_grad(
@@ -143,7 +142,7 @@ def value_and_grad(
             groups.append(of_weights[0] if isinstance(weights, mp.Tensor) else of_weights)
         return result, groups[0] if len(groups) == 1 else tuple(groups)
 
-    return Graph(both, "ValueAndGrad")
+    return Graph(both, "ValueAndGrad", fn, listed)
 
 
 def grad(

@@ -1,48 +1,60 @@
-"""Graph mode: the outermost call is compiled as one plan."""
+"""Graph mode: the outermost call is laid out, and compiled as one plan."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import mpipar as mp
 from mpipar.compat._foreign import refuse, retyped
-from mpipar.compat.mindspore._settings import GRAPH_MODE, Settings, device_num
+from mpipar.compat.mindspore._layouts import Held, Layouts, planning
+from mpipar.compat.mindspore._settings import GRAPH_MODE, Settings
 from mpipar.compat.mindspore._tensor import Tensor
 
 
 class Graph:
-    """A function that is compiled in graph mode, or `always`, unless it is called by another that is."""
+    """A function that is compiled in graph mode, or `always`, unless it is called by another that is.
+
+    `owners` are the cells and parameters that it uses, which are laid out before it first runs.
+    """
 
     _tracing = False
+    _running = False
 
-    def __init__(self, function: Callable[..., Any], name: str, always: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, *owners: Any, always: bool = False) -> None:
         self._function, self._name, self._always = function, name, always
         self._unsaved = False
 
+        def inline(*args: Any, **kwargs: Any) -> Any:
+            with _raised("_tracing"):
+                return function(*args, **kwargs)
+
         def traced(settings: Any, /, *args: Any, **kwargs: Any) -> Any:
             """`settings` is an argument so that a change of them makes a new trace."""
-            outer, Graph._tracing, self._unsaved = Graph._tracing, True, True
-            try:
-                return function(*args, **kwargs)
-            finally:
-                Graph._tracing = outer
+            self._unsaved = True
+            return inline(*args, **kwargs)
 
         traced.__name__ = name
-        self._jitted = mp.jit(traced)
+        self._jitted, self._layouts = mp.jit(traced), Layouts(inline, Held(*owners))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function."""
+        if not (Graph._tracing or Graph._running):
+            args = tuple(self._layouts.arguments(args, kwargs))
         if Graph._tracing or not (self._always or Settings.general.mode == GRAPH_MODE):
-            return retyped(Tensor, self._function(*args, **kwargs))
+            with _raised("_running"):
+                return retyped(Tensor, self._function(*args, **kwargs))
         result = self._jitted(Settings.parallel, *args, **kwargs)
         if self._unsaved and Settings.general.save_graphs:
             with suppress(mp.TraceError):  # inside mp.jit it has no plan of its own
-                self.plan(*args, **kwargs)
+                self._plan(*args, **kwargs)
         return retyped(Tensor, result)
 
     def plan(self, *args: Any, **kwargs: Any) -> mp.Plan:
         """The plan of a call, which is also written out under `save_graphs`."""
+        return self._plan(*self._layouts.arguments(args, kwargs), **kwargs)
+
+    def _plan(self, *args: Any, **kwargs: Any) -> mp.Plan:
         plan = self._jitted.plan(Settings.parallel, *args, **kwargs)
         if Settings.general.save_graphs:
             folder = Path(Settings.general.save_graphs_path, f"rank_{plan.rank}")
@@ -53,19 +65,36 @@ class Graph:
         return plan
 
 
+@contextmanager
+def _raised(flag: str) -> Iterator[None]:
+    outer = getattr(Graph, flag)
+    setattr(Graph, flag, True)
+    try:
+        yield
+    finally:
+        setattr(Graph, flag, outer)
+
+
 def jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, compiled in any mode."""
-    graph = Graph(fn, getattr(fn, "__name__", type(fn).__name__), always=True)
+    graph = Graph(fn, getattr(fn, "__name__", type(fn).__name__), fn, always=True)
     return lambda *args, **kwargs: graph(*args, **kwargs)  # a function, so that it can be a method
+
+
+def plan_of(obj: Callable[..., Any], inputs: Callable[[], Any], **kwargs: Any) -> mp.Plan:
+    """The Plan of `obj(*inputs())` for rank `global_rank` of `device_num`, whatever ranks there are. Nothing runs."""
+    with planning(Held(obj)):
+        return Graph(obj, type(obj).__name__, obj).plan(*inputs(), **kwargs)
 
 
 class Executor:
     """`_cell_graph_executor`."""
 
-    def compile(self, obj: Callable[..., Any], *args: Any, phase: str = "predict", **kwargs: Any) -> mp.Plan:
-        """The Plan of `obj(*args)` for rank `global_rank` of `device_num`, whatever ranks there are. Nothing runs."""
-        with mp.dry_run(device_num(), Settings.parallel.global_rank):
-            return Graph(obj, type(obj).__name__).plan(*args, **kwargs)
+    def compile(
+        self, obj: Callable[..., Any], *args: Any, phase: str = "", auto_parallel_mode: bool = False, **kwargs: Any
+    ) -> mp.Plan:
+        """The Plan of `obj(*args)` for rank `global_rank` of `device_num`. The context alone says what is parallel."""
+        return plan_of(obj, lambda: args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         refuse(f"_cell_graph_executor.{name}")

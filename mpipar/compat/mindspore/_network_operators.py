@@ -1,17 +1,53 @@
-"""The operators of which layers are made, declared as in `_operators`."""
+"""The operators of which layers and losses are made. Keyword-only parameters are attributes."""
 
 from typing import Any
 
 import mpipar as mp
 from mpipar.compat._foreign import require
-from mpipar.compat.mindspore._primitive import Primitive, primitive, register
+from mpipar.compat.mindspore._primitive import Primitive, primitive, primitives, register
 
 
 @primitive
-def Dropout(x: Any, *, keep_prob: float = 0.5) -> tuple[mp.Tensor, mp.Tensor]:
+def Dropout(x: Any, *, keep_prob: float = 0.5, Seed0: int = 0, Seed1: int = 0) -> tuple[mp.Tensor, mp.Tensor]:
     """The result, and a mask of its shape."""
     factors = mp.dropout(mp.ones_like(x), 1 - keep_prob)
     return mp.multiply(x, factors), factors != 0
+
+
+@register
+class DropoutDoMask(Primitive):
+    """Applies a mask of `DropoutGenMask`. Its strategy names only the tensor, and the mask is cut alike."""
+
+    compute = staticmethod(lambda x, mask, keep_prob: mp.where(mask, x / keep_prob, 0).astype(x.dtype))
+
+    def _completed(self, strategy: Any, inputs: tuple[Any, ...]) -> Any:
+        return super()._completed([*strategy, strategy[0]], inputs)
+
+
+@register
+class BatchNorm(Primitive):
+    """The normalised tensor, and then its four other inputs. In training it moves the last two by `momentum`."""
+
+    _written = (1, 2, 3, 4)  # all stay in float32
+
+    @staticmethod
+    def compute(
+        x: Any,
+        scale: Any,
+        shift: Any,
+        mean: Any,
+        variance: Any,
+        *,
+        is_training: bool = False,
+        epsilon: float = 1e-5,
+        momentum: float = 0.1,
+        data_format: str = "NCHW",
+    ) -> tuple[mp.Tensor, ...]:
+        """The results."""
+        require("data_format", data_format, "NCHW")
+        statistics = {"running_mean": mean, "running_var": variance}
+        result = mp.batch_norm(x, scale, shift, epsilon, **statistics, training=is_training, momentum=momentum)
+        return result, scale, shift, mean, variance
 
 
 @primitive
@@ -37,55 +73,58 @@ def SoftmaxCrossEntropyWithLogits(logits: Any, labels: Any) -> tuple[mp.Tensor, 
     return -mp.sum(logarithms * labels, -1), mp.exp(logarithms) - labels
 
 
-def spatial(numbers: Any) -> Any:
-    """One number, or those for the height and the width, which may come after those for the batch and channels."""
-    return tuple(numbers[-2:]) if isinstance(numbers, tuple | list) else (numbers, numbers)
-
-
-def _padding(pad_mode: str, pad: Any = 0) -> Any:
-    require("pad_mode", pad_mode.lower(), "same", "valid", "pad")
-    sides = (pad,) * 4 if isinstance(pad, int) else tuple(pad)
-    if pad_mode.lower() != "pad" and any(sides):
-        raise mp.ArgumentError(f"pad={pad} needs pad_mode='pad', not {pad_mode!r}")
-    return (sides[:2], sides[2:]) if pad_mode.lower() == "pad" else pad_mode.lower()
-
-
-@register
-class Conv2D(Primitive):
-    """The channels of the images are cut as dim 1 of the filters is, whatever the groups."""
-
-    factors = "nchw,ocij->nohw"
-
-    @staticmethod
-    def compute(
-        x: Any,
-        weight: Any,
-        *,
-        out_channel: int,
-        kernel_size: Any,
-        mode: int = 1,
-        pad_mode: str = "valid",
-        pad: Any = 0,
-        stride: Any = 1,
-        dilation: Any = 1,
-        group: int = 1,
-        data_format: str = "NCHW",
-    ) -> mp.Tensor:
-        """The cross-correlation."""
-        require("mode", mode, 1)
-        require("data_format", data_format, "NCHW")
-        if (*weight.shape[:1], *weight.shape[2:]) != (out_channel, *spatial(kernel_size)):
-            raise mp.ShapeError(f"filters of shape {weight.shape} do not have {out_channel=} and {kernel_size=}")
-        return mp.conv2d(x, weight, None, spatial(stride), _padding(pad_mode, pad), spatial(dilation), group)
+@primitive
+def SparseSoftmaxCrossEntropyWithLogits(logits: Any, labels: Any, *, is_grad: bool = False) -> mp.Tensor:
+    """The mean loss against a class for each row."""
+    require("is_grad", is_grad, False)
+    return mp.cross_entropy(logits, labels)
 
 
 @primitive
-def MaxPool(x: Any, *, kernel_size: Any = 1, strides: Any = 1, pad_mode: str = "valid") -> mp.Tensor:
-    """The maximum of each window."""
-    return mp.max_pool2d(x, spatial(kernel_size), spatial(strides), _padding(pad_mode))
+def KLDivLoss(logarithms: Any, target: Any, *, reduction: str = "mean") -> mp.Tensor:
+    """`target * (log(target) - logarithms)`, which is 0 where the target is."""
+    require("reduction", reduction, "none", "mean", "sum", "batchmean")
+    losses = mp.where(target > 0, target * (mp.log(mp.where(target > 0, target, 1)) - logarithms), 0)
+    if reduction == "batchmean":
+        return losses.sum() / len(losses)
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+primitives(
+    {
+        "Softmax": lambda x, *, axis=-1: mp.softmax(x, axis),
+        "LogSoftmax": lambda x, *, axis=-1: mp.log_softmax(x, axis),
+        "L2Normalize": lambda x, *, axis=0, epsilon=1e-4: mp.l2_normalize(x, axis, epsilon),
+        "L2Loss": lambda x: mp.sum(x * x) / 2,
+        "SigmoidCrossEntropyWithLogits": lambda x, y: mp.binary_cross_entropy_with_logits(x, y, reduction="none"),
+        "DropoutGenMask": lambda shape, keep_prob, *, Seed0=0, Seed1=0: mp.random.uniform(shape) < keep_prob,
+    }
+)
 
 
 @primitive
-def AvgPool(x: Any, *, kernel_size: Any = 1, strides: Any = 1, pad_mode: str = "valid") -> mp.Tensor:
-    """The mean of each window, without the padding."""
-    return mp.avg_pool2d(x, spatial(kernel_size), spatial(strides), _padding(pad_mode), count_include_pad=False)
+def UniformCandidateSampler(
+    true_classes: Any,
+    *,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    seed: int = 0,
+    remove_accidental_hits: bool = False,
+) -> tuple[mp.Tensor, ...]:
+    """Random classes below `range_max`, and how often each true class and each of them is expected in a draw."""
+    require("remove_accidental_hits", remove_accidental_hits, False)
+    if true_classes.shape[1:] != (num_true,) or (unique and num_sampled > range_max):
+        raise mp.ArgumentError(
+            f"cannot draw {num_sampled} of {range_max} for classes {true_classes.shape}, {num_true=}"
+        )
+    if unique:
+        drawn = mp.top_k(mp.random.uniform((range_max,)), num_sampled)[1]
+        repeats = mp.log(mp.arange(num_sampled) / range_max)  # the chance that a try gives a class that was drawn
+        tries = mp.sum(1 + mp.floor(mp.log1p(-mp.random.uniform((num_sampled,))) / repeats))
+        expected: Any = 1 - (1 - 1 / range_max) ** tries
+    else:
+        drawn, expected = mp.random.integers((num_sampled,), range_max), num_sampled / range_max
+    counts = (mp.ones_like(classes, mp.float32) * expected for classes in (true_classes, drawn))
+    return drawn.astype(true_classes.dtype), *counts

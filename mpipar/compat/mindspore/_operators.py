@@ -1,123 +1,100 @@
-"""The operators on arrays. Each function is named as its class, and its keyword-only parameters are its attributes."""
+"""The operators that make, reduce, multiply and rearrange arrays. Keyword-only parameters are attributes."""
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import mpipar as mp
-from mpipar.compat._arithmetic import all_if_empty, is_integer, mean, truncated_quotient
-from mpipar.compat.mindspore._primitive import Primitive, primitive, register
-
-
-def _same(operator: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *inputs: operator(*inputs)
+from mpipar.compat._arithmetic import all_if_empty, mean
+from mpipar.compat.mindspore._primitive import Primitive, primitive, primitives, register, without_attributes
 
 
 def _reduction(operator: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axis=(), *, keep_dims=False: operator(x, all_if_empty(axis), keepdims=keep_dims)
 
 
-_SAME: dict[str, Callable[..., Any]] = {
-    "Add": mp.add,
-    "TensorAdd": mp.add,
-    "Sub": mp.subtract,
-    "Mul": mp.multiply,
-    "Div": mp.divide,
-    "FloorDiv": mp.floor_divide,
-    "FloorMod": mp.remainder,
-    "Pow": mp.power,
-    "Maximum": mp.maximum,
-    "Minimum": mp.minimum,
-    "Neg": mp.negative,
-    "Abs": mp.absolute,
-    "Sign": mp.sign,
-    "Floor": mp.floor,
-    "Ceil": mp.ceil,
-    "Round": mp.round,
-    "Square": mp.square,
-    "Sqrt": mp.sqrt,
-    "Rsqrt": mp.rsqrt,
-    "Exp": mp.exp,
-    "Expm1": mp.expm1,
-    "Log": mp.log,
-    "Log1p": mp.log1p,
-    "Sin": mp.sin,
-    "Cos": mp.cos,
-    "Erf": mp.erf,
-    "Tanh": mp.tanh,
-    "Sigmoid": mp.sigmoid,
-    "Softplus": mp.softplus,
-    "ReLU": mp.relu,
-    "GeLU": mp.gelu,
-    "Gelu": mp.gelu,
-    "Equal": mp.equal,
-    "NotEqual": mp.not_equal,
-    "Less": mp.less,
-    "LessEqual": mp.less_equal,
-    "Greater": mp.greater,
-    "GreaterEqual": mp.greater_equal,
-    "LogicalAnd": mp.logical_and,
-    "LogicalOr": mp.logical_or,
-    "LogicalNot": mp.logical_not,
-    "IsFinite": mp.isfinite,
-    "Select": mp.where,
-    "Reshape": mp.reshape,
-    "Transpose": mp.transpose,
-    "ExpandDims": mp.expand_dims,
-    "CumSum": mp.cumsum,
-    "ZerosLike": mp.zeros_like,
-    "OnesLike": mp.ones_like,
-    "Zeros": mp.zeros,
-    "Ones": mp.ones,
-}
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "Sum": mp.sum,
-    "Mean": mean,
-    "Max": mp.max,
-    "Min": mp.min,
-    "Prod": mp.prod,
-    "All": mp.all,
-    "Any": mp.any,
-}
-_SHORT: dict[str, Callable[..., Any]] = {
-    "Shape": lambda x: x.shape,
-    "DType": lambda x: x.dtype,
-    "Rank": lambda x: x.ndim,
-    "Size": lambda x: x.size,
-    "Fill": lambda dtype, shape, value: mp.full(shape, value, dtype),
-    "Depend": lambda value, earlier: value,
-    "StopGradient": lambda x: x.detach(),
-    "Reciprocal": lambda x: mp.divide(1, x),
-    "ReLU6": lambda x: mp.clip(mp.relu(x), None, 6),  # slope 0 at 0, and 1 at 6
-    "AddN": lambda tensors: reduce(mp.add, tensors),
-    "BiasAdd": lambda x, bias: mp.add(x, mp.reshape(bias, (-1, *[1] * (x.ndim - 2)))),
-    "Softmax": lambda x, *, axis=-1: mp.softmax(x, axis),
-    "LogSoftmax": lambda x, *, axis=-1: mp.log_softmax(x, axis),
-    "L2Normalize": lambda x, *, axis=0, epsilon=1e-4: mp.l2_normalize(x, axis, epsilon),
-    "Argmax": lambda x, *, axis=-1, output_type=mp.int32: mp.argmax(x, axis).astype(output_type),
-    "Argmin": lambda x, *, axis=-1, output_type=mp.int32: mp.argmin(x, axis).astype(output_type),
-    "Flatten": lambda x: mp.reshape(x, (x.shape[0], math.prod(x.shape[1:]))),
-    "Squeeze": lambda x, *, axis=(): mp.squeeze(x, all_if_empty(axis)),
-    "Concat": lambda tensors, *, axis=0: mp.concatenate(tensors, axis),
-    "Stack": lambda tensors, *, axis=0: mp.stack(tensors, axis),
-    "Split": lambda x, *, axis=0, output_num=1: tuple(mp.split(x, output_num, axis)),
-    "Pad": lambda x, *, paddings: mp.pad(x, paddings),
-    "Einsum": lambda tensors, *, equation: mp.einsum(equation, *tensors),
-}
-for _name, _operator in _SAME.items():
-    primitive(_same(_operator), _name)
-for _name, _operator in _REDUCTIONS.items():
-    primitive(_reduction(_operator), f"Reduce{_name}")
-for _name, _function in _SHORT.items():
-    primitive(_function, _name)
+def _with_value(index: Callable[..., mp.Tensor], value: Callable[..., mp.Tensor]) -> Callable[..., Any]:
+    return lambda x, *, axis=0, keep_dims=False: (index(x, axis, keep_dims).astype(mp.int32), value(x, axis, keep_dims))
+
+
+def _linspace(start: Any, stop: Any, count: int) -> mp.Tensor:
+    share = (mp.arange(count) / max(count - 1, 1)).astype(start.dtype)
+    return mp.expand_dims(start, -1) * (1 - share) + mp.expand_dims(stop, -1) * share
+
+
+def _distances(x: Any, y: Any, *, p: float = 2.0) -> mp.Tensor:
+    return mp.linalg.norm(mp.expand_dims(x, -2) - mp.expand_dims(y, -3), p, -1)
+
+
+def _split_sizes(x: Any, *, size_splits: Any, split_dim: int, num_split: int) -> tuple[mp.Tensor, ...]:
+    """One size may be -1, which takes what is left."""
+    sizes = [x.shape[split_dim] - sum(size_splits) - 1 if size == -1 else size for size in size_splits]
+    if len(sizes) != num_split or sum(sizes) != x.shape[split_dim] or min(sizes) < 0:
+        raise mp.ShapeError(f"{size_splits} are not {num_split} sizes that make up dim {split_dim} of {x.shape}")
+    return tuple(mp.split(x, list(accumulate(sizes[:-1])), split_dim))
+
+
+primitives(
+    {
+        "Shape": lambda x: x.shape,
+        "DType": lambda x: x.dtype,
+        "Rank": lambda x: x.ndim,
+        "Size": lambda x: x.size,
+        "Depend": lambda value, earlier: value,
+        "Identity": lambda x: x,
+        "_VirtualDataset": lambda *inputs: inputs if len(inputs) > 1 else inputs[0],
+        "StopGradient": lambda x: x.detach(),
+        "Zeros": without_attributes(mp.zeros),
+        "Ones": without_attributes(mp.ones),
+        "ZerosLike": without_attributes(mp.zeros_like),
+        "OnesLike": without_attributes(mp.ones_like),
+        "Fill": lambda dtype, shape, value: mp.full(shape, value, dtype),
+        "Eye": lambda rows, columns, dtype: mp.eye(rows, columns, dtype=dtype),
+        "LinSpace": _linspace,
+        "ScalarToArray": lambda number: mp.tensor(number),
+        "ScalarToTensor": lambda number, dtype=mp.float32: mp.tensor(number, dtype),
+        "TupleToArray": lambda numbers: mp.tensor(numbers),
+        "Diag": lambda x: mp.where(mp.eye(x.size, dtype=mp.bool_), mp.ravel(x), 0).reshape(x.shape * 2),
+        "UniformReal": lambda shape, *, seed=0, seed2=0: mp.random.uniform(shape),
+        "StandardNormal": lambda shape, *, seed=0, seed2=0: mp.random.normal(shape),
+        "ReduceSum": _reduction(mp.sum),
+        "ReduceMean": _reduction(mean),
+        "ReduceMax": _reduction(mp.max),
+        "ReduceMin": _reduction(mp.min),
+        "ReduceProd": _reduction(mp.prod),
+        "ReduceAll": _reduction(mp.all),
+        "ReduceAny": _reduction(mp.any),
+        "SquareSumAll": lambda x, y: (mp.sum(x * x), mp.sum(y * y)),
+        "Argmax": lambda x, *, axis=-1, output_type=mp.int32: mp.argmax(x, axis).astype(output_type),
+        "Argmin": lambda x, *, axis=-1, output_type=mp.int32: mp.argmin(x, axis).astype(output_type),
+        "ArgMaxWithValue": _with_value(mp.argmax, mp.max),
+        "ArgMinWithValue": _with_value(mp.argmin, mp.min),
+        "CumSum": mp.cumsum,
+        "Cdist": _distances,
+        "Einsum": lambda tensors, *, equation: mp.einsum(equation, *tensors),
+        "Reshape": mp.reshape,
+        "Transpose": mp.transpose,
+        "ExpandDims": mp.expand_dims,
+        "Flatten": lambda x: mp.reshape(x, (x.shape[0], math.prod(x.shape[1:]))),
+        "Squeeze": lambda x, *, axis=(): mp.squeeze(x, all_if_empty(axis)),
+        "Concat": lambda tensors, *, axis=0: mp.concatenate(tensors, axis),
+        "Stack": lambda tensors, *, axis=0: mp.stack(tensors, axis),
+        "Unstack": lambda x, *, axis=0: tuple(mp.moveaxis(x, axis, 0)),
+        "Split": lambda x, *, axis=0, output_num=1: tuple(mp.split(x, output_num, axis)),
+        "SplitV": _split_sizes,
+        "ReverseV2": lambda x, *, axis: mp.flip(x, axis),
+        "Pad": lambda x, *, paddings: mp.pad(x, paddings),
+    }
+)
 
 
 @register
 class Cast(Primitive):
     """A parameter is cut as its cast is."""
 
-    compute = staticmethod(_same(mp.astype))
+    compute = staticmethod(without_attributes(mp.astype))
+    _written = (0,)  # so that a parameter is converted from its own dtype
 
     def __call__(self, *inputs: Any) -> Any:
         """Convert a tensor to a dtype."""
@@ -150,7 +127,7 @@ class MatMul(Primitive):
 class Tile(Primitive):
     """Its strategy has a cut for each of the multiples, and cuts the result."""
 
-    compute = staticmethod(_same(mp.tile))
+    compute = staticmethod(without_attributes(mp.tile))
 
     def _sharded(self, strategy: Any, out_strategy: Any) -> Callable[..., Any]:
         cut = self._operator(lambda tiled: tiled).shard(strategy, out_strategy)
@@ -168,125 +145,7 @@ def BroadcastTo(x: Any, *, shape: Any) -> mp.Tensor:
 
 
 @primitive
-def Gather(table: Any, indices: Any, axis: int, *, batch_dims: int = 0) -> mp.Tensor:
-    """`take`, but the first `batch_dims` dims of the table and the indices go together."""
-    if not batch_dims:
-        return mp.take(table, indices, axis)
-    axis, batch_dims = axis + table.ndim * (axis < 0), batch_dims + indices.ndim * (batch_dims < 0)
-    batch, picks = indices.shape[:batch_dims], indices.shape[batch_dims:]
-    if not 0 <= batch_dims <= axis < table.ndim or table.shape[:batch_dims] != batch:
-        raise mp.ShapeError(
-            f"Gather needs the first {batch_dims} dims of {table.shape} and {indices.shape} to be equal, and axis "
-            f"{axis} to come after them"
-        )
-    before, after, spread = table.shape[:axis], table.shape[axis + 1 :], picks or (1,)
-    picked = mp.take_along_axis(
-        mp.reshape(table, before + (1,) * (len(spread) - 1) + table.shape[axis:]),
-        mp.reshape(indices, batch + (1,) * (axis - batch_dims) + spread + (1,) * len(after)),
-        axis + len(spread) - 1,
-    )
-    return mp.reshape(picked, before + picks + after)
-
-
-primitive(Gather, "GatherV2")
-
-
-@primitive
-def GatherD(x: Any, dim: int, index: Any) -> mp.Tensor:
-    """`take_along_axis` without broadcasting: the result has the shape of `index`."""
-    sizes = enumerate(zip(index.shape, x.shape))
-    part = tuple(slice(None if axis == dim % x.ndim or size == own else size) for axis, (size, own) in sizes)
-    return mp.take_along_axis(x[part], index, dim)
-
-
-@primitive
-def RealDiv(x: Any, y: Any) -> mp.Tensor:
-    """The quotient, which for two integers is rounded towards 0."""
-    return truncated_quotient(x, y) if is_integer(x) and is_integer(y) else mp.divide(x, y)
-
-
-@primitive
-def Slice(x: Any, begin: Any, size: Any) -> mp.Tensor:
-    """`size` elements from `begin` along each dim; -1 is all that are left."""
-    return x[tuple(slice(start, None if count == -1 else start + count) for start, count in zip(begin, size))]
-
-
-@primitive
-def StridedSlice(
-    x: Any,
-    begin: Any,
-    end: Any,
-    strides: Any,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> mp.Tensor:
-    """Indexing, in which bit i of a mask changes the meaning of entry i."""
-    if not len(begin) == len(end) == len(strides):
-        raise mp.ShapeError(f"begin {begin}, end {end} and strides {strides} must be equally long")
-
-    def entry(bit: int, start: int, stop: int, step: int) -> Any:
-        for mask, meaning in (ellipsis_mask, ...), (new_axis_mask, None), (shrink_axis_mask, start):
-            if mask & bit:
-                return meaning
-        return slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step)
-
-    return x[tuple(entry(1 << index, *bounds) for index, bounds in enumerate(zip(begin, end, strides)))]
-
-
-@primitive
-def OneHot(indices: Any, depth: int, on_value: Any, off_value: Any, *, axis: int = -1) -> mp.Tensor:
-    """`on_value` at each index along a new axis, and `off_value` elsewhere."""
-    return mp.moveaxis(mp.where(mp.expand_dims(indices, -1) == mp.arange(depth), on_value, off_value), -1, axis)
-
-
-@primitive
 def TopK(x: Any, k: int, *, sorted: bool = True) -> tuple[mp.Tensor, mp.Tensor]:
     """The largest values along the last axis, always sorted, and their indices."""
     values, indices = mp.top_k(x, k)
     return values, indices.astype(mp.int32)
-
-
-@primitive
-def ArgMaxWithValue(x: Any, *, axis: int = 0, keep_dims: bool = False) -> tuple[mp.Tensor, mp.Tensor]:
-    """The index of the maximum, and the maximum."""
-    return mp.argmax(x, axis, keep_dims).astype(mp.int32), mp.max(x, axis, keep_dims)
-
-
-@register
-class Assign(Primitive):
-    """Writes to a variable. A strategy and a precision apply to working out the new value."""
-
-    compute = staticmethod(lambda variable, value: mp.where(True, value, variable))
-
-    def __call__(self, *inputs: Any) -> Any:
-        """Write, and return the variable."""
-        return mp.assign(inputs[0], super().__call__(*inputs))
-
-
-@register
-class AssignAdd(Assign):
-    """Adds to a variable."""
-
-    compute = staticmethod(_same(mp.add))
-
-
-@register
-class AssignSub(Assign):
-    """Subtracts from a variable."""
-
-    compute = staticmethod(_same(mp.subtract))
-
-
-@register
-class InplaceAssign(Assign):
-    """Assigns, and returns its third input."""
-
-    def __call__(self, *inputs: Any) -> Any:
-        """Write `value` to `variable`, and return `out`."""
-        variable, value, out = inputs
-        super().__call__(variable, value)
-        return out

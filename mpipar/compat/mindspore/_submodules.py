@@ -1,0 +1,60 @@
+"""MindSpore's import paths. Each is a module that shows the names of one of the flat ones."""
+
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+ROOT = __name__.rpartition(".")[0]
+
+PATHS = {
+    "": "amp common dataset parallel train",
+    "common": "api dtype initializer parameter seed tensor",
+    "communication": "_comm_helper management",
+    "nn": "cell learning_rate_schedule metrics",
+    "nn.layer": "activation basic container conv embedding normalization pooling",
+    "nn.loss": "loss",
+    "nn.optim": "ada_grad adafactor adam ftrl lamb lars lazyadam momentum optimizer sgd",
+    "nn.wrap": "cell_wrapper loss_scale",
+    "ops": "composite functional primitive",
+    "ops.operations": "array_ops comm_ops math_ops nn_ops",
+    "parallel": "_auto_parallel_context _cost_model_context _utils algo_parameter_config",
+    "train": "amp callback loss_scale_manager metrics model",
+}
+"""Packages, and the modules in them."""
+
+
+def _module(path: str) -> ModuleType:
+    """The module at `path`. If there is none, a new one that has the names of its parent."""
+    name = f"{ROOT}.{path}".rstrip(".")
+    if name not in sys.modules:
+        outer, _, last = path.rpartition(".")
+        parent, module = _module(outer), ModuleType(name)
+        names = {"__path__": [], "__all__": parent.__all__, "__getattr__": lambda key: getattr(parent, key)}
+        vars(module).update(names)
+        sys.modules[name] = vars(parent)[last] = module
+    return sys.modules[name]
+
+
+class _Aliases(MetaPathFinder, Loader):
+    """Once `sys.modules["mindspore"]` is this package, `mindspore.a.b` is its `a.b`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        top, _, rest = name.partition(".")
+        is_ours = top == "mindspore" and sys.modules.get(top) is sys.modules[ROOT] and f"{ROOT}.{rest}" in sys.modules
+        return ModuleSpec(name, self) if is_ours else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = sys.modules[f"{ROOT}.{module.__name__.partition('.')[2]}"]
+
+
+def install() -> None:
+    """Make the modules of `PATHS`."""
+    sys.modules[f"{ROOT}.common.dtype"] = vars(_module("common"))["dtype"] = _module("dtype")
+    for package, modules in PATHS.items():
+        vars(_module(package)).setdefault("__path__", [])
+        for module in modules.split():
+            _module(f"{package}.{module}".lstrip("."))
+    sys.meta_path.insert(0, _Aliases())
