@@ -108,14 +108,14 @@ def test_tensors_keep_their_class():
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (lambda: ms.train, "mindspore.train"),
+        (lambda: ms.train.SummaryCollector, "mindspore.SummaryCollector"),
         (lambda: ops.Svd, "mindspore.ops.Svd"),
         (lambda: nn.LSTM, "mindspore.nn.LSTM"),
         (lambda: Tensor(W).svd, "mindspore.Tensor.svd"),
         (lambda: type("Net", (nn.Cell,), {"forward": print}), "named forward"),
         (lambda: ops.MatMul(transpose_c=True), "transpose_c"),
         (lambda: ms.initializer("orthogonal", [2]), "orthogonal"),
-        (lambda: context.set_auto_parallel_context(pipeline_stages=2), "pipeline_stages"),
+        (lambda: context.set_auto_parallel_context(loss_repeated_mean=False), "loss_repeated_mean"),
         (lambda: context.set_auto_parallel_context(parallel_mode="data_parallel"), "data_parallel"),
     ],
 )

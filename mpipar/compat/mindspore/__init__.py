@@ -10,7 +10,7 @@ from mpipar.compat.mindspore._callbacks import Accuracy, Callback, Loss, LossMon
 from mpipar.compat.mindspore._datasets import GeneratorDataset, NumpySlicesDataset
 from mpipar.compat.mindspore._gradients import grad, value_and_grad
 from mpipar.compat.mindspore._graphs import Executor as _CellGraphExecutor
-from mpipar.compat.mindspore._graphs import jit
+from mpipar.compat.mindspore._graphs import jit, lazy_inline
 from mpipar.compat.mindspore._initializers import (
     Constant,
     HeNormal,
@@ -47,7 +47,8 @@ __all__ = [
     "Parameter", "ParameterTuple", "RunContext", "Tensor", "TruncatedNormal", "Uniform", "XavierNormal",
     "XavierUniform", "Zero", "_CellGraphExecutor", "_cell_graph_executor", "_get_algo_single_loop", "_reset_op_id",
     "_set_algo_single_loop", "_set_multi_subgraphs", "auto_parallel_context", "build_train_network", "communication",
-    "context", "dtype", "get_algo_parameters", "get_cost_model_context", "grad", "initializer", "jit", "ms_function",
+    "context", "dtype", "get_algo_parameters", "get_cost_model_context", "grad", "initializer", "jit", "lazy_inline",
+    "ms_function",
     "nn", "ops", "reset_algo_parameters", "reset_cost_model_context", "set_algo_parameters", "set_cost_model_context",
     "set_seed", "value_and_grad",
 ]  # fmt: skip

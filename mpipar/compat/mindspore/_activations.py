@@ -1,9 +1,10 @@
 """Activations as layers. Each keeps its operator as an attribute, so that it can be given a strategy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mpipar as mp
-from mpipar.compat._foreign import refuse, require
+from mpipar.compat._foreign import refuse
 from mpipar.compat.mindspore import ops
 from mpipar.compat.mindspore._cell import Cell
 from mpipar.compat.mindspore._tensor import Parameter, Tensor, initializer
@@ -12,7 +13,7 @@ from mpipar.compat.mindspore._tensor import Parameter, Tensor, initializer
 class Applies(Cell):
     """A layer that is one operator."""
 
-    def __init__(self, name: str, operator: ops.Primitive) -> None:
+    def __init__(self, name: str, operator: Callable[..., Any]) -> None:
         super().__init__()
         self._name = name
         setattr(self, name, operator)
@@ -20,6 +21,13 @@ class Applies(Cell):
     def construct(self, x: Any) -> Any:
         """Apply the operator."""
         return getattr(self, self._name)(x)
+
+
+class Identity(Applies):
+    """`ops.Identity`."""
+
+    def __init__(self) -> None:
+        super().__init__("identity", ops.Identity())
 
 
 class ReLU(Applies):
@@ -30,11 +38,10 @@ class ReLU(Applies):
 
 
 class GELU(Applies):
-    """`ops.GeLU`."""
+    """`ops.GeLU`, or the exact function if not `approximate`."""
 
     def __init__(self, approximate: bool = True) -> None:
-        require("approximate", approximate, True)
-        super().__init__("gelu", ops.GeLU())
+        super().__init__("gelu", ops.GeLU() if approximate else ops.gelu)
 
 
 class Tanh(Applies):

@@ -8,7 +8,7 @@ import mpipar as mp
 from mpipar.compat._foreign import FLOATS, refuse
 from mpipar.compat.mindspore._graphs import Graph, plan_of
 from mpipar.compat.mindspore._layouts import cut_by_rows
-from mpipar.compat.mindspore._tensor import UNNAMED, Parameter, converted, parameters_in
+from mpipar.compat.mindspore._tensor import UNNAMED, Parameter, converted, on_tensors, parameters_in
 
 SomeCell = TypeVar("SomeCell", bound="Cell")
 
@@ -19,6 +19,7 @@ class Cell(mp.nn.Module):
     """A Module that defines `construct`. It starts in eval mode, and is compiled in graph mode."""
 
     pipeline_stage: int | None = None
+    bprop: Callable[..., Any]
     _training = False
     _auto_prefix = True
     _is_recomputed = _is_data_parallel = False
@@ -45,8 +46,10 @@ class Cell(mp.nn.Module):
         raise NotImplementedError(f"{type(self).__name__} needs a construct method")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """`construct`, as `recompute`, `set_data_parallel` and `to_float` have set it up."""
-        construct = mp.recompute(self.construct) if self._is_recomputed else self.construct
+        """`construct`, as `bprop`, `recompute`, `set_data_parallel` and `to_float` have set it up."""
+        construct = self._with_bprop if hasattr(self, "bprop") else self.construct
+        if self._is_recomputed:
+            construct = mp.recompute(on_tensors(construct))
         if self._is_data_parallel:
             args = tuple(map(cut_by_rows, args))
         if self._precision is None:
@@ -54,6 +57,24 @@ class Cell(mp.nn.Module):
         with parameters_in(self._precision):
             keywords = {name: converted(x, self._precision) for name, x in kwargs.items()}
             return construct(*converted(args, self._precision), **keywords)
+
+    def _with_bprop(self, *args: Any) -> Any:
+        """`construct`, with the gradients that `bprop(*args, result, cotangent)` gives."""
+        if self.trainable_params():
+            refuse(f"a bprop method in a Cell that has parameters, as {type(self).__name__} has")
+        construct, bprop = on_tensors(self.construct), on_tensors(self.bprop)
+
+        def forward(*inputs: Any) -> Any:
+            result = construct(*inputs)
+            return result, (*inputs, result)
+
+        def backward(saved: Any, cotangent: Any) -> Any:
+            gradients = bprop(*saved, cotangent)
+            return gradients if isinstance(gradients, tuple) else (gradients,)
+
+        function = mp.custom_vjp(construct)
+        function.defvjp(forward, backward)
+        return function(*args)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run `construct`."""
@@ -143,6 +164,10 @@ class Cell(mp.nn.Module):
     def trainable_params(self) -> list[mp.nn.Parameter]:
         """The Parameters that have gradients."""
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def infer_param_pipeline_stage(self) -> list[mp.nn.Parameter]:
+        """`trainable_params`: all ranks give the optimizer those of all stages, and each updates what it holds."""
+        return self.trainable_params()
 
     def parameters_and_names(self) -> Iterator[tuple[str, mp.nn.Parameter]]:
         """Each Parameter with its dotted path."""

@@ -39,6 +39,15 @@ def _unless_zero(function: Callable[..., mp.Tensor], position: int) -> Callable[
     return guarded
 
 
+def _guarded_product(x: Any, y: Any) -> mp.Tensor:
+    """`x * y`, but 0 where `y` is, even if `x` is not finite."""
+    return mp.where(mp.equal(y, 0) & ~mp.isfinite(x), 0, x) * y
+
+
+def _xlogy(x: Any, y: Any) -> mp.Tensor:
+    return x * mp.log(_or_one(mp.equal(x, 0) & ~(mp.greater(y, 0) & mp.isfinite(y)), y))
+
+
 def _or_one(condition: mp.Tensor, x: Any) -> Any:
     return mp.where(condition, 1, x) if isinstance(x, mp.Tensor | np.ndarray) else x or 1
 
@@ -47,16 +56,14 @@ def _elu(x: Any, *, alpha: float = 1.0) -> mp.Tensor:
     return mp.where(x > 0, x, alpha * mp.expm1(mp.where(x > 0, 0, x)))
 
 
-def _hard_sigmoid(x: Any) -> mp.Tensor:
-    return mp.clip(x / 6 + 0.5, 0, 1)
-
-
-def along_channels(vector: Any, x: Any) -> mp.Tensor:
+def _along_channels(vector: Any, x: Any) -> mp.Tensor:
     """A number for each channel, ready to broadcast against `x`."""
     return mp.reshape(vector, (-1, *[1] * (x.ndim - 2)))
 
 
-div_no_nan = _unless_zero(mp.divide, 1)
+def _bias_add(x: Any, bias: Any, *, data_format: str = "NCHW") -> mp.Tensor:
+    return mp.add(x, bias if data_format == "NHWC" else _along_channels(bias, x))
+
 
 primitives(
     {
@@ -69,17 +76,17 @@ primitives(
         "FloorMod": mp.remainder,
         "TruncateDiv": _truncate_div,
         "Mod TruncateMod": _truncate_mod,
-        "DivNoNan": div_no_nan,
-        "MulNoNan": _unless_zero(mp.multiply, 1),
+        "DivNoNan": _unless_zero(mp.divide, 1),
+        "MulNoNan": _guarded_product,
         "Xdivy": _unless_zero(mp.divide, 0),
-        "Xlogy": _unless_zero(lambda x, y: x * mp.log(y), 0),
+        "Xlogy": _xlogy,
         "SquaredDifference": lambda x, y: mp.square(x - y),
         "Pow": mp.power,
         "Maximum": mp.maximum,
         "Minimum": mp.minimum,
         "AddN": lambda tensors: reduce(mp.add, tensors),
         "Lerp": lambda start, end, weight: start + weight * (end - start),
-        "BiasAdd": lambda x, bias: mp.add(x, along_channels(bias, x)),
+        "BiasAdd": _bias_add,
         "Neg": mp.negative,
         "Abs": mp.absolute,
         "Sign": mp.sign,
@@ -116,13 +123,14 @@ primitives(
         "ReLU": mp.relu,
         "ReLU6": lambda x: mp.clip(mp.relu(x), None, 6),  # slope 0 at 0, and 1 at 6
         "ReLUV2": lambda x: (mp.relu(x), x > 0),
-        "PReLU": lambda x, slopes: mp.where(x > 0, x, x * along_channels(slopes, x)),
+        "PReLU": lambda x, slopes: mp.where(x > 0, x, x * _along_channels(slopes, x)),
         "GeLU Gelu": mp.gelu,
+        "FastGeLU FastGelu": lambda x: x * mp.sigmoid(1.702 * x),
         "Elu": _elu,
         "SeLU": lambda x: 1.0507009873554805 * _elu(x, alpha=1.6732632423543772),
         "Mish": lambda x: x * mp.tanh(mp.softplus(x)),
-        "HSigmoid": _hard_sigmoid,
-        "HSwish": lambda x: x * _hard_sigmoid(x),
+        "HSigmoid": lambda x: mp.where(x >= 3, 1, mp.relu(x / 6 + 0.5)),  # slope 0 at both corners
+        "HSwish": lambda x: x * mp.clip(x / 6 + 0.5, 0, 1),
         "HShrink": lambda x, *, lambd=0.5: mp.where(abs(x) <= lambd, 0, x),
         "SoftShrink": lambda x, *, lambd=0.5: x - mp.clip(x, -lambd, lambd),
         "Equal": mp.equal,

@@ -1,6 +1,6 @@
 """Graph mode: the outermost call is laid out, and compiled as one plan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,25 @@ def plan_of(obj: Callable[..., Any], inputs: Callable[[], Any], **kwargs: Any) -
         return Graph(obj, type(obj).__name__, obj).plan(*inputs(), **kwargs)
 
 
+def layouts_of(cell: Any, args: Sequence[Any]) -> dict[str, Any]:
+    """The mesh and the placements of each of a cell's parameters, by name, once `cell(*args)` is planned."""
+    with planning(Held(cell)):
+        Graph(cell, type(cell).__name__, cell).plan(*args)
+        return {x.name: (x.mesh, x.placements) for x in cell.parameters()}
+
+
+def lazy_inline(fn: Callable[..., Any] | None = None, attrs: Any = None, policy: Any = None) -> Any:
+    """A decorator that changes nothing: it shortens MindSpore's compilation."""
+    return fn or lazy_inline
+
+
+class _Phase(mp.Plan):
+    """A Plan that also unpacks as MindSpore's pair: `phase, is_new = compile(...)`."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self, True))
+
+
 class Executor:
     """`_cell_graph_executor`."""
 
@@ -94,7 +113,9 @@ class Executor:
         self, obj: Callable[..., Any], *args: Any, phase: str = "", auto_parallel_mode: bool = False, **kwargs: Any
     ) -> mp.Plan:
         """The Plan of `obj(*args)` for rank `global_rank` of `device_num`. The context alone says what is parallel."""
-        return plan_of(obj, lambda: args, **kwargs)
+        plan = plan_of(obj, lambda: args, **kwargs)
+        plan.__class__ = _Phase
+        return plan
 
     def __getattr__(self, name: str) -> Any:
         refuse(f"_cell_graph_executor.{name}")

@@ -6,12 +6,16 @@ import numpy as np
 
 import mpipar as mp
 from mpipar.compat._foreign import require
-from mpipar.compat.mindspore._primitive import Primitive, primitive, register
+from mpipar.compat.mindspore._primitive import AttributeValueError, Primitive, primitive, register
 
 
 def spatial(numbers: Any, count: int = 2) -> Any:
     """One number, or one for each of `count` lengths, which may come after those for the batch and channels."""
-    return tuple(numbers[-count:]) if isinstance(numbers, tuple | list) else (numbers,) * count
+    if not isinstance(numbers, tuple | list):
+        return (numbers,) * count
+    if tuple(numbers[:-count]) not in ((), (1, 1)):
+        raise AttributeValueError(f"a window needs {count} numbers, which only (1, 1) may precede, not {numbers}")
+    return tuple(numbers[-count:])
 
 
 def _padding(pad_mode: str, pad: Any = 0, count: int = 2) -> Any:
@@ -169,6 +173,12 @@ class ResizeNearestNeighbor(Primitive):
         for dim, length in enumerate(size, 2):
             x = mp.take(x, (_sources(x.shape[dim], length, True) + 0.5).astype(int), dim)
         return x
+
+
+@primitive
+def ResizeBilinearV2(x: Any, size: Any, *, align_corners: bool = False, half_pixel_centers: bool = False) -> mp.Tensor:
+    """`ResizeBilinear` with the size as an input."""
+    return ResizeBilinear.compute(x, size=size, align_corners=align_corners, half_pixel_centers=half_pixel_centers)
 
 
 @register

@@ -61,7 +61,7 @@ class Gather(Primitive):
     def _check_slices(self, strategy: Any, table: Any, indices: Any, axis: Any) -> None:
         slices = self.attrs.get("manual_split_with_offset")
         sizes = self.attrs["manual_split"] if slices is None else [size for size, _ in slices]
-        if not isinstance(sizes, tuple | list) or sum(sizes) != len(table):
+        if not isinstance(sizes, tuple | list) or not all(map(is_integer, sizes)) or sum(sizes) != len(table):
             raise StrategyError(f"manual_split needs a tuple of sizes that add up to {len(table)} rows, not {sizes}")
         if slices is not None and [offset for _, offset in slices] != [0, *accumulate(sizes[:-1])]:
             refuse("manual_split_with_offset with offsets that are not those of the slices in the table")
@@ -182,7 +182,7 @@ def _segments(reduction: Callable[..., mp.Tensor], neutral: Callable[[Any], Any]
     return reduced
 
 
-segment_max = _segments(mp.max, lambda limits: limits.min)
+_segment_max = _segments(mp.max, lambda limits: limits.min)
 _segment_min = _segments(mp.min, lambda limits: limits.max)
 _segment_prod = _segments(mp.prod, lambda limits: 1)
 
@@ -192,7 +192,7 @@ _SCATTERS: dict[str, Callable[[Any, Any, Any], mp.Tensor]] = {
     "Sub": lambda x, rows, updates: x.at[rows].add(-updates),
     "Mul": lambda x, rows, updates: x * _segment_prod(updates, rows, len(x)),
     "Div": lambda x, rows, updates: x / _segment_prod(updates, rows, len(x)),
-    "Max": lambda x, rows, updates: mp.maximum(x, segment_max(updates, rows, len(x))),
+    "Max": lambda x, rows, updates: mp.maximum(x, _segment_max(updates, rows, len(x))),
     "Min": lambda x, rows, updates: mp.minimum(x, _segment_min(updates, rows, len(x))),
 }
 
@@ -239,7 +239,7 @@ primitives(
     {
         "GatherNd": lambda x, indices: x[_coordinates(indices)],
         "UnsortedSegmentSum": _segment_sum,
-        "UnsortedSegmentMax": segment_max,
+        "UnsortedSegmentMax": _segment_max,
         "UnsortedSegmentMin": _segment_min,
         "UnsortedSegmentProd": _segment_prod,
     }

@@ -68,7 +68,12 @@ class Layouts:
                 Layouts.is_searching = False
 
         memory = Settings.cost_model.device_memory_capacity
-        return mp.autoshard(self._owner, forward, *batch, memory=memory and int(memory))
+        return mp.autoshard(self._owner, forward, *batch, memory=memory and int(memory), optimizer=_unsplit_adam)
+
+
+def _unsplit_adam(parameters: Any, shard_over: str | None = None) -> mp.optim.Optimizer:
+    """What the search prices. A program's optimizer exists before it, and keeps its state as the parameters lie."""
+    return mp.optim.AdamW(parameters)
 
 
 def stop_search_at(fn: Callable[..., Any], args: Sequence[Any]) -> None:

@@ -54,7 +54,7 @@ class SoftmaxCrossEntropyWithLogits(LossBase):
 
 
 class CrossEntropyLoss(LossBase):
-    """Cross entropy against classes, which lie along dim 1 of the logits."""
+    """Cross entropy against classes, or against their probabilities. They lie along dim 1 of the logits."""
 
     def __init__(self, weight: Any = None, ignore_index: int = -100, reduction: str = "mean") -> None:
         super().__init__(reduction)
@@ -62,4 +62,7 @@ class CrossEntropyLoss(LossBase):
 
     def construct(self, logits: Any, labels: Any) -> Any:
         """The loss."""
+        if labels.ndim == logits.ndim:
+            terms = mp.moveaxis(mp.log_softmax(logits, 1) * labels, 1, -1)
+            return self.get_loss(-mp.sum(terms if self.weight is None else terms * self.weight, -1))
         return mp.cross_entropy(mp.moveaxis(logits, 1, -1), labels, self.weight, self.ignore_index, self.reduction)

@@ -10,7 +10,7 @@ from mpipar.compat._foreign import refuse, require
 from mpipar.compat.mindspore._callbacks import Callback, RunContext, metrics_by_name
 from mpipar.compat.mindspore._cell import Cell
 from mpipar.compat.mindspore._datasets import Dataset
-from mpipar.compat.mindspore._graphs import plan_of
+from mpipar.compat.mindspore._graphs import layouts_of, plan_of
 from mpipar.compat.mindspore._layouts import global_batch
 from mpipar.compat.mindspore._optimizers import Optimizer
 from mpipar.compat.mindspore._settings import device_num, is_parallel
@@ -136,6 +136,10 @@ class Model:
         """The network's result in eval mode. The data are global."""
         network = self.predict_network.set_train(False)
         return network.compile(*predict_data) if _only_plans("predict") else network(*predict_data)
+
+    def infer_predict_layout(self, *predict_data: Any) -> dict[str, Any]:
+        """The mesh and the placements that `predict` gives each parameter, by name. Nothing runs."""
+        return layouts_of(self.predict_network.set_train(False), predict_data)
 
     def _loop(self, mode: str, step: Cell, epochs: int, batches: Callable[[], Iterator[Any]], callbacks: Any) -> None:
         listeners: list[Callback] = list(callbacks) if isinstance(callbacks, list) else [callbacks] if callbacks else []

@@ -68,9 +68,25 @@ def LayerNorm(
 
 @primitive
 def SoftmaxCrossEntropyWithLogits(logits: Any, labels: Any) -> tuple[mp.Tensor, mp.Tensor]:
-    """Each row's loss against a distribution, and its gradient."""
-    logarithms = mp.log_softmax(logits)
-    return -mp.sum(logarithms * labels, -1), mp.exp(logarithms) - labels
+    """Each row's loss, and its gradient. That is `softmax - labels` whatever they sum to, and labels have none."""
+    logarithms, labels = mp.log_softmax(logits.detach()), labels.detach()
+    slopes = mp.exp(logarithms) - labels
+    change = mp.where(mp.isfinite(logits), logits - logits.detach(), 0)  # zeros that carry the gradient
+    return mp.sum(change * slopes - logarithms * labels, -1), slopes
+
+
+@primitive
+def SigmoidCrossEntropyWithLogits(logits: Any, labels: Any) -> mp.Tensor:
+    """Each element's loss. Labels have no gradient."""
+    return mp.binary_cross_entropy_with_logits(logits, labels.detach(), reduction="none")
+
+
+@primitive
+def RmsNorm(x: Any, gamma: Any, *, epsilon: float = 1e-6) -> tuple[mp.Tensor, mp.Tensor]:
+    """The normalised tensor, and the reciprocal of the root mean square over the dims of `gamma`."""
+    wide = mp.astype(x, mp.float64 if x.dtype == mp.float64 else mp.float32)
+    scale = mp.rsqrt(mp.mean(wide * wide, range(-gamma.ndim, 0), keepdims=True) + epsilon)
+    return (wide * scale * gamma).astype(x.dtype), scale
 
 
 @primitive
@@ -96,7 +112,6 @@ primitives(
         "LogSoftmax": lambda x, *, axis=-1: mp.log_softmax(x, axis),
         "L2Normalize": lambda x, *, axis=0, epsilon=1e-4: mp.l2_normalize(x, axis, epsilon),
         "L2Loss": lambda x: mp.sum(x * x) / 2,
-        "SigmoidCrossEntropyWithLogits": lambda x, y: mp.binary_cross_entropy_with_logits(x, y, reduction="none"),
         "DropoutGenMask": lambda shape, keep_prob, *, Seed0=0, Seed1=0: mp.random.uniform(shape) < keep_prob,
     }
 )

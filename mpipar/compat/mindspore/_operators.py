@@ -6,12 +6,35 @@ from itertools import accumulate
 from typing import Any
 
 import mpipar as mp
-from mpipar.compat._arithmetic import all_if_empty, mean
+from mpipar.compat._arithmetic import all_if_empty, is_integer, mean
 from mpipar.compat.mindspore._primitive import Primitive, primitive, primitives, register, without_attributes
 
 
 def _reduction(operator: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, axis=(), *, keep_dims=False: operator(x, all_if_empty(axis), keepdims=keep_dims)
+    def reduced(x: Any, axis: Any = (), *, keep_dims: bool = False) -> mp.Tensor:
+        return _as_narrow(operator(x, all_if_empty(axis), keepdims=keep_dims), x)
+
+    return reduced
+
+
+def _as_narrow(result: mp.Tensor, x: Any) -> mp.Tensor:
+    """Integers keep their dtype, where NumPy widens them."""
+    return result.astype(x.dtype) if is_integer(x) and is_integer(result) else result
+
+
+def _cumsum(x: Any, axis: int, *, exclusive: bool = False, reverse: bool = False) -> mp.Tensor:
+    if reverse:
+        return mp.flip(_cumsum(mp.flip(x, axis), axis, exclusive=exclusive), axis)
+    if exclusive:
+        before = mp.moveaxis(x, axis, 0)
+        x = mp.moveaxis(mp.concatenate([mp.zeros_like(before[:1]), before[:-1]]), 0, axis)
+    return _as_narrow(mp.cumsum(x, axis), x)
+
+
+def broadcast_to(x: Any, shape: Any) -> mp.Tensor:
+    """A size of -1 keeps that of `x`."""
+    sizes = (-1,) * (len(shape) - x.ndim) + x.shape
+    return mp.broadcast_to(x, [own if size == -1 else size for size, own in zip(shape, sizes)])
 
 
 def _with_value(index: Callable[..., mp.Tensor], value: Callable[..., mp.Tensor]) -> Callable[..., Any]:
@@ -50,11 +73,12 @@ primitives(
         "ZerosLike": without_attributes(mp.zeros_like),
         "OnesLike": without_attributes(mp.ones_like),
         "Fill": lambda dtype, shape, value: mp.full(shape, value, dtype),
+        "FillV2": lambda shape, value: mp.broadcast_to(value, shape.tolist() if hasattr(shape, "tolist") else shape),
         "Eye": lambda rows, columns, dtype: mp.eye(rows, columns, dtype=dtype),
         "LinSpace": _linspace,
         "ScalarToArray": lambda number: mp.tensor(number),
         "ScalarToTensor": lambda number, dtype=mp.float32: mp.tensor(number, dtype),
-        "TupleToArray": lambda numbers: mp.tensor(numbers),
+        "TupleToArray": lambda numbers: mp.tensor(numbers, mp.int32 if is_integer(numbers[0]) else mp.float32),
         "Diag": lambda x: mp.where(mp.eye(x.size, dtype=mp.bool_), mp.ravel(x), 0).reshape(x.shape * 2),
         "UniformReal": lambda shape, *, seed=0, seed2=0: mp.random.uniform(shape),
         "StandardNormal": lambda shape, *, seed=0, seed2=0: mp.random.normal(shape),
@@ -65,14 +89,15 @@ primitives(
         "ReduceProd": _reduction(mp.prod),
         "ReduceAll": _reduction(mp.all),
         "ReduceAny": _reduction(mp.any),
-        "SquareSumAll": lambda x, y: (mp.sum(x * x), mp.sum(y * y)),
+        "SquareSumAll": lambda x, y: tuple(mp.sum(mp.square(mp.stack([x, y])), range(1, x.ndim + 1))),
         "Argmax": lambda x, *, axis=-1, output_type=mp.int32: mp.argmax(x, axis).astype(output_type),
         "Argmin": lambda x, *, axis=-1, output_type=mp.int32: mp.argmin(x, axis).astype(output_type),
         "ArgMaxWithValue": _with_value(mp.argmax, mp.max),
         "ArgMinWithValue": _with_value(mp.argmin, mp.min),
-        "CumSum": mp.cumsum,
+        "CumSum": _cumsum,
         "Cdist": _distances,
         "Einsum": lambda tensors, *, equation: mp.einsum(equation, *tensors),
+        "BroadcastTo": lambda x, *, shape: broadcast_to(x, shape),
         "Reshape": mp.reshape,
         "Transpose": mp.transpose,
         "ExpandDims": mp.expand_dims,
@@ -135,13 +160,6 @@ class Tile(Primitive):
 
     def _note_cuts(self, inputs: tuple[Any, ...]) -> None:
         """The operand stays whole."""
-
-
-@primitive
-def BroadcastTo(x: Any, *, shape: Any) -> mp.Tensor:
-    """A size of -1 keeps that of `x`."""
-    sizes = (-1,) * (len(shape) - x.ndim) + x.shape
-    return mp.broadcast_to(x, [own if size == -1 else size for size, own in zip(shape, sizes)])
 
 
 @primitive

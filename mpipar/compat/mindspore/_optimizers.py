@@ -66,6 +66,7 @@ class Optimizer:
     """The names of what it keeps for each parameter, beside the `step`, which is 1 in the first update."""
     is_lazy = False
     """Whether it leaves alone the rows of a table that a sparse lookup did not use."""
+    _exempt: tuple[str, ...] = ("beta", "gamma")
 
     def __init__(self, params: Iterable[Any], learning_rate: Any, weight_decay: float, loss_scale: float = 1) -> None:
         given = list(params)
@@ -76,7 +77,7 @@ class Optimizer:
             rate = _schedule(group.get("lr", learning_rate))
             rates = {"lr": 0, "schedule": rate} if callable(rate) else {"lr": rate, "schedule": None}
             for p in group["params"]:
-                is_exempt = not is_grouped and any(word in getattr(p, "name", "") for word in ("beta", "gamma"))
+                is_exempt = not is_grouped and any(word in getattr(p, "name", "") for word in self._exempt)
                 decay = 0 if is_exempt else group.get("weight_decay", weight_decay)
                 _check(decay >= 0, f"weight_decay cannot be negative, but is {decay}")
                 wide = mp.float64 if p.dtype == mp.float64 else mp.float32
@@ -93,30 +94,34 @@ class Optimizer:
         self._native = _Native(self, groups)
 
     def __init_subclass__(cls) -> None:
-        if "construct" in vars(cls):
-            refuse(f"an optimizer with a construct method, as {cls.__name__} has")
+        if "construct" in vars(cls) and Optimizer in cls.__bases__:
+            refuse(f"an optimizer that is written from scratch, as {cls.__name__} is")
 
     def __call__(self, gradients: Sequence[mp.Tensor], skip: mp.Tensor | None = None) -> None:
         """Take one step, unless `skip` is true."""
-        if len(gradients) != len(self.parameters):
-            raise mp.ArgumentError(
-                f"the optimizer has {len(self.parameters)} parameters, but got {len(gradients)} gradients"
-            )
         written = [] if skip is None else [*self.parameters, *self._native.state_dict().values(), self.global_step]
         written += [x for group in self._groups if skip is not None for x in group["factored"]]
         before = [x.detach() for x in written]
         with mp.no_grad():
-            rate_of = cache(lambda schedule: mp.reshape(schedule(self.global_step), ()))
-            for group in self._native.param_groups:
-                if group["schedule"]:
-                    group["lr"] = rate_of(group["schedule"])
-            for parameter, gradient in zip(self.parameters, gradients):
-                parameter.grad = gradient
-            self._native.step()
-            self._native.zero_grad()
-            mp.assign(self.global_step, self.global_step + 1)
+            self.construct(retyped(Tensor, tuple(gradients)))
             for x, old in zip(written, before):
                 mp.assign(x, mp.where(skip, old, x))
+
+    def construct(self, gradients: Sequence[mp.Tensor]) -> None:
+        """The step. A subclass may change the gradients, and then call this."""
+        if len(gradients) != len(self.parameters):
+            raise mp.ArgumentError(
+                f"the optimizer has {len(self.parameters)} parameters, but got {len(gradients)} gradients"
+            )
+        rate_of = cache(lambda schedule: mp.reshape(schedule(self.global_step), ()))
+        for group in self._native.param_groups:
+            if group["schedule"]:
+                group["lr"] = rate_of(group["schedule"])
+        for parameter, gradient in zip(self.parameters, gradients):
+            parameter.grad = gradient
+        self._native.step()
+        self._native.zero_grad()
+        mp.assign(self.global_step, self.global_step + 1)
 
     def factored_state(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
         """The shapes of the state that does not have its parameter's. It is the group's `factored`."""
@@ -282,9 +287,9 @@ class Adagrad(Optimizer):
 
 
 class FTRL(Optimizer):
-    """Follow the regularized leader (McMahan et al., 2013). It is lazy, as `LazyAdam` is."""
+    """Follow the regularized leader (McMahan et al., 2013). It is lazy, and all parameters decay."""
 
-    state, is_lazy, sparse_opt = ("squares", "linear"), True, LazyAdam.sparse_opt
+    state, is_lazy, sparse_opt, _exempt = ("squares", "linear"), True, LazyAdam.sparse_opt, ()
 
     def __init__(
         self,

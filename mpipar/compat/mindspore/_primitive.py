@@ -25,6 +25,10 @@ class StrategyTypeError(StrategyError, TypeError):
     """A strategy is not made of whole numbers."""
 
 
+class AttributeValueError(mp.ArgumentError, RuntimeError):
+    """An operator's attribute is not valid, which MindSpore reports when it compiles."""
+
+
 class Primitive:
     """An operator. The keyword-only parameters of its `compute` are its attributes, and the others its inputs."""
 

@@ -18,6 +18,7 @@ TUNING: dict[str, dict[str, Any]] = {
         "enable_graph_kernel": True,
         "enable_sparse": False,
         "graph_kernel_flags": "",
+        "jit_config": {},
         "max_call_depth": 1000,
         "max_device_memory": "1024GB",
         "reserve_class_name_in_scope": True,
@@ -36,6 +37,9 @@ TUNING: dict[str, dict[str, Any]] = {
         "group_ckpt_save_file": "",
         "optimizer_weight_shard_aggregated_save": False,
         "parameter_broadcast": False,
+        "pipeline_config": {},
+        "pipeline_result_broadcast": False,
+        "pipeline_segments": 1,
         "search_mode": SEARCH_MODES[0],
         "sharding_propagation": False,
         "strategy_ckpt_config": {},
@@ -106,6 +110,9 @@ def _changed(old: Any, changes: dict[str, Any], function: str) -> Any:
     knobs = {name for name in changes if name in TUNING[function] or name.startswith("costmodel_")}
     for name in changes.keys() - knobs - (asdict(old).keys() if old else set()):
         refuse(f"{function}({name}=)")
+    for name in knobs:
+        if isinstance(TUNING[function].get(name), bool) and changes[name] not in (True, False):
+            raise mp.DTypeError(f"{name} must be True or False, not {changes[name]!r}")
     Settings.tuning[function] |= {name: changes[name] for name in knobs}
     return old and replace(old, **{name: changes[name] for name in changes.keys() - knobs})
 
@@ -140,6 +147,8 @@ def set_auto_parallel_context(**changes: Any) -> None:
     for name in "search_mode", "auto_parallel_search_mode":
         require(name, changes.get(name, SEARCH_MODES[0]), *SEARCH_MODES)
     new = _changed(Settings.parallel, changes, "set_auto_parallel_context")
+    if new.parallel_mode == ParallelMode.DATA_PARALLEL:
+        refuse("parallel_mode='data_parallel', only 'semi_auto_parallel', in which Model joins the ranks' batches")
     require("parallel_mode", new.parallel_mode, "stand_alone", "semi_auto_parallel", "auto_parallel")
     if not isinstance(new.dataset_strategy, tuple):
         require("dataset_strategy", new.dataset_strategy, "full_batch", "data_parallel")

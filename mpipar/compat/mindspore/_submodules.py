@@ -11,7 +11,7 @@ ROOT = __name__.rpartition(".")[0]
 
 PATHS = {
     "": "amp common dataset parallel train",
-    "common": "api dtype initializer parameter seed tensor",
+    "common": "api dtype initializer jit_config lazy_inline parameter seed tensor",
     "communication": "_comm_helper management",
     "nn": "cell learning_rate_schedule metrics",
     "nn.layer": "activation basic container conv embedding normalization pooling",
@@ -26,15 +26,29 @@ PATHS = {
 """Packages, and the modules in them."""
 
 
+class _View(ModuleType):
+    """Shows the names of `flat`. A call goes to the function of its own name, which it hides in its package."""
+
+    def __init__(self, name: str, flat: ModuleType) -> None:
+        super().__init__(name)
+        self._flat, self.__path__, self.__all__ = flat, [], flat.__all__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flat, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function := getattr(self._flat, self.__name__.rpartition(".")[2]), ModuleType):
+            raise TypeError(f"{self.__name__} is a module, and cannot be called")
+        return function(*args, **kwargs)
+
+
 def _module(path: str) -> ModuleType:
-    """The module at `path`. If there is none, a new one that has the names of its parent."""
+    """The module at `path`. If there is none, a view of the nearest real one around it."""
     name = f"{ROOT}.{path}".rstrip(".")
     if name not in sys.modules:
         outer, _, last = path.rpartition(".")
-        parent, module = _module(outer), ModuleType(name)
-        names = {"__path__": [], "__all__": parent.__all__, "__getattr__": lambda key: getattr(parent, key)}
-        vars(module).update(names)
-        sys.modules[name] = vars(parent)[last] = module
+        parent = _module(outer)
+        sys.modules[name] = vars(parent)[last] = _View(name, vars(parent).get("_flat", parent))
     return sys.modules[name]
 
 

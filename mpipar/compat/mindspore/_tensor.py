@@ -8,7 +8,7 @@ import numpy as np
 
 import mpipar as mp
 from mpipar.compat._arithmetic import mean, over_all_if_empty
-from mpipar.compat._foreign import FLOATS, keep_class, require, returning, retyped
+from mpipar.compat._foreign import FLOATS, keep_class, refuse, require, returning, retyped
 from mpipar.compat.mindspore._initializers import first_value
 
 UNNAMED = "Parameter"
@@ -20,6 +20,8 @@ class Tensor(mp.Tensor):
     _cast_from: "Tensor | None" = None
 
     def __init__(self, input_data: Any = None, dtype: Any = None, shape: Any = None, init: Any = None) -> None:
+        if input_data is None and init is None:
+            refuse("a Tensor that has only a shape, as dynamic shapes need")
         super().__init__(input_data if init is None else initializer(init, shape, dtype or mp.float32), dtype)
 
     def asnumpy(self) -> np.ndarray:
@@ -106,6 +108,11 @@ class ParameterTuple(tuple[Parameter, ...]):
 def initializer(init: Any, shape: Any = None, dtype: Any = mp.float32) -> Tensor:
     """A first value: a number, a tensor, an initializer, or one named `zeros`, `ones`, `normal`, `he_uniform`, ..."""
     return retyped(Tensor, first_value(init, shape, dtype))
+
+
+def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, for a transform that calls it with plain `mp.Tensor`s."""
+    return lambda *args, **kwargs: function(*retyped(Tensor, args), **kwargs)
 
 
 def converted(x: Any, dtype: Any) -> Any:

@@ -4,11 +4,10 @@ from functools import reduce
 from typing import Any
 
 import mpipar as mp
-from mpipar.compat._foreign import retyped
 from mpipar.compat.mindspore._cell import Cell
 from mpipar.compat.mindspore._gradients import differentiate
 from mpipar.compat.mindspore._optimizers import Optimizer
-from mpipar.compat.mindspore._tensor import Parameter, Tensor, converted
+from mpipar.compat.mindspore._tensor import Parameter, Tensor, converted, on_tensors
 
 
 class WithLossCell(Cell):
@@ -58,10 +57,8 @@ class MicroBatchInterleaved(Cell):
 
     def construct(self, *inputs: Any) -> Any:
         """The sum of the pieces' results."""
-        return mp.microbatch(self._on_piece, self.interleave_num, combine="sum", schedule=self._schedule)(*inputs)
-
-    def _on_piece(self, *inputs: Any) -> Any:
-        return self.network(*retyped(Tensor, inputs))
+        network = on_tensors(self.network)
+        return mp.microbatch(network, self.interleave_num, combine="sum", schedule=self._schedule)(*inputs)
 
 
 class PipelineCell(MicroBatchInterleaved):
@@ -72,6 +69,12 @@ class PipelineCell(MicroBatchInterleaved):
     def __init__(self, network: Cell, micro_size: int) -> None:
         super().__init__(network, micro_size)
         self.micro_size = micro_size
+
+
+class GradAccumulationCell(PipelineCell):
+    """`network` on `micro_size` pieces of its inputs, one after another. Results are summed."""
+
+    _schedule = "sequential"
 
 
 class TrainOneStepCell(Cell):

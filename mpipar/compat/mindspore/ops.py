@@ -20,8 +20,8 @@ from mpipar.compat.mindspore._primitive import PRIMITIVES, Primitive
 from mpipar.compat.mindspore._tensor import Tensor
 
 _SAME_NAME = (
-    "abs add broadcast_to cos equal exp expand_dims floor greater less log log_softmax matmul maximum minimum ones "
-    "ones_like relu reshape rsqrt sigmoid sin softmax sqrt square stack tanh tile transpose where zeros "
+    "abs add cos equal exp expand_dims floor greater less log log_softmax matmul maximum minimum ones "
+    "ones_like relu reshape rsqrt sigmoid silu sin softmax sqrt square stack tanh tile transpose where zeros "
     "zeros_like"
 )
 _OF_PRIMITIVE = {
@@ -57,6 +57,7 @@ _OF_PRIMITIVE = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: returning(Tensor, getattr(mp, name)) for name in _SAME_NAME.split()},
     **{name: PRIMITIVES[kind]() for name, kind in _OF_PRIMITIVE.items()},
+    "broadcast_to": returning(Tensor, _operators.broadcast_to),
     "concat": returning(Tensor, mp.concatenate),
     "gelu": returning(Tensor, lambda x, approximate="none": mp.gelu(x, approximate)),
     "make_range": lambda *bounds: tuple(range(*bounds)),
@@ -67,12 +68,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 __all__ = ["GradOperation", "HyperMap", "Map", "MultitypeFuncGraph", "Primitive", "clip_by_global_norm"]
-__all__ += ["clip_by_value", "constexpr", "grad", "value_and_grad", *PRIMITIVES, *_FUNCTIONS]
+__all__ += ["add_flags", "clip_by_value", "constexpr", "grad", "value_and_grad", *PRIMITIVES, *_FUNCTIONS]
 
 
 def constexpr(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`. All Python runs while a graph is traced."""
     return fn
+
+
+def add_flags(fn: Callable[..., Any] | None = None, **flags: bool) -> Any:
+    """A decorator that changes nothing: its flags steer MindSpore's compiler."""
+    return fn or constexpr
 
 
 def __getattr__(name: str) -> Any:
