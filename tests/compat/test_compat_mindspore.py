@@ -1,5 +1,8 @@
 """`mpipar.compat.mindspore`, against NumPy."""
 
+import importlib
+import sys
+
 import numpy as np
 import pytest
 from oracles import close, distinct, kinds
@@ -9,12 +12,7 @@ from mpipar.compat import NotCoveredError
 from mpipar.compat import mindspore as ms
 from mpipar.compat.mindspore import Tensor, context, nn, ops
 
-
-@pytest.fixture(autouse=True)
-def defaults():
-    yield
-    context.reset_auto_parallel_context()
-    context.set_context(mode=ms.PYNATIVE_MODE, save_graphs=False, device_target="CPU")
+pytestmark = pytest.mark.usefixtures("mindspore_defaults")
 
 
 def parallel(**more):
@@ -62,6 +60,7 @@ OPERATORS = {  # the operator, its inputs, a strategy in which n is the number o
     "Split": (ops.Split(1, 2), [W], "1n", (W[:, :3], W[:, 3:])),
     "BiasAdd": (ops.BiasAdd(), [X, W[:, 0]], "1n1,n", X + W[:, :1]),
     "OneHot": (ops.OneHot(0), [IDS, 6, 2.0, -1.0], "n1", np.where(np.arange(6)[:, None, None] == IDS, 2, -1)),
+    "OneHot with scalars": (ops.OneHot(), [IDS[:, 0], 6, np.array(1.0), np.array(0.0)], "1n,,", np.eye(6)[IDS[:, 0]]),
     "TopK": (ops.TopK(), [W, 2], "n1", (-np.sort(-W)[:, :2], np.argsort(-W)[:, :2])),
     "LayerNorm": (
         ops.LayerNorm(2, 1, 0),
@@ -113,6 +112,8 @@ def test_tensors_keep_their_class():
         (lambda: nn.LSTM, "mindspore.nn.LSTM"),
         (lambda: Tensor(W).svd, "mindspore.Tensor.svd"),
         (lambda: type("Net", (nn.Cell,), {"forward": print}), "named forward"),
+        (lambda: type("Own", (nn.Optimizer,), {"construct": print}), "from scratch"),
+        (lambda: Tensor(shape=[None, 2], dtype=ms.float32), "dynamic shapes"),
         (lambda: ops.MatMul(transpose_c=True), "transpose_c"),
         (lambda: ms.initializer("orthogonal", [2]), "orthogonal"),
         (lambda: context.set_auto_parallel_context(loss_repeated_mean=False), "loss_repeated_mean"),
@@ -307,3 +308,40 @@ def test_a_missing_device_warns_once():
         context.set_context(device_target="GPU")
         context.set_context(device_target="GPU")
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_item_takes_a_flat_index_or_one_for_each_dim():
+    x = Tensor(W)
+    assert (x.item(1, 0), x.item((2, 3)), x.item(7)) == (W[1, 0], W[2, 3], W[1, 1])
+    with pytest.raises(mp.IndexingError, match="one for each dim"):
+        x.item(1, 0, 0)
+
+
+def test_an_alias_in_sys_modules_gives_mindspores_import_paths(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspore", ms)
+    try:
+        module = importlib.import_module("mindspore.common.initializer")
+        assert module.initializer("ones", [2]).tolist() == module("ones", [2]).tolist() == [1, 1]
+        assert importlib.import_module("mindspore.ops.operations.comm_ops").MatMul is ops.MatMul
+        assert importlib.import_module("mindspore.nn.wrap.cell_wrapper").PipelineCell is nn.PipelineCell
+        assert importlib.import_module("mindspore.common.dtype").float32 is ms.float32
+        with pytest.raises(ModuleNotFoundError, match=r"mindspore\.nn\.probability"):
+            importlib.import_module("mindspore.nn.probability")
+    finally:
+        for name in [name for name in sys.modules if name.startswith("mindspore.")]:
+            del sys.modules[name]
+
+
+def test_compile_unpacks_as_a_pair():
+    plan, is_new = ms._cell_graph_executor.compile(nn.ReLU(), Tensor(W))
+    assert isinstance(plan, mp.Plan) and is_new
+
+
+def test_knobs_are_stored_and_bad_settings_are_refused():
+    context.set_auto_parallel_context(enable_alltoall=True)
+    assert context.get_auto_parallel_context("enable_alltoall") is True
+    for bad in {"enable_alltoall": "yes"}, {"search_mode": "guess"}, {"pipeline_stages": 0}:
+        with pytest.raises(mp.Error, match=next(iter(bad))):
+            context.set_auto_parallel_context(**bad)
+    with pytest.raises(mp.ArgumentError, match=r"only \(1, 1\) may precede"):
+        ops.MaxPool(2, (2, 2, 1, 1))(Tensor(IMAGES))

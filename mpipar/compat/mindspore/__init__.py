@@ -48,9 +48,8 @@ __all__ = [
     "XavierUniform", "Zero", "_CellGraphExecutor", "_cell_graph_executor", "_get_algo_single_loop", "_reset_op_id",
     "_set_algo_single_loop", "_set_multi_subgraphs", "auto_parallel_context", "build_train_network", "communication",
     "context", "dtype", "get_algo_parameters", "get_cost_model_context", "grad", "initializer", "jit", "lazy_inline",
-    "ms_function",
-    "nn", "ops", "reset_algo_parameters", "reset_cost_model_context", "set_algo_parameters", "set_cost_model_context",
-    "set_seed", "value_and_grad",
+    "ms_function", "nn", "ops", "reset_algo_parameters", "reset_cost_model_context", "set_algo_parameters",
+    "set_cost_model_context", "set_seed", "value_and_grad",
 ]  # fmt: skip
 __all__ += context.__all__ + dtype.__all__ + _submodules.PATHS[""].split()
 __getattr__ = uncovered("mindspore")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -50,7 +50,7 @@ class Gather(Primitive):
     Its strategy then cuts the rows and those columns over the same ranks. Here only the columns are cut.
     """
 
-    compute = staticmethod(_gather)
+    compute: ClassVar[Callable[..., Any]] = staticmethod(_gather)
 
     def _completed(self, strategy: Any, inputs: tuple[Any, ...]) -> Any:
         if "manual_split" in self.attrs or "manual_split_with_offset" in self.attrs:

@@ -67,8 +67,9 @@ class Layouts:
             finally:
                 Layouts.is_searching = False
 
-        memory = Settings.cost_model.device_memory_capacity
-        return mp.autoshard(self._owner, forward, *batch, memory=memory and int(memory), optimizer=_unsplit_adam)
+        capacity = Settings.cost_model.device_memory_capacity
+        memory = None if capacity is None else int(capacity)
+        return mp.autoshard(self._owner, forward, *batch, memory=memory, optimizer=_unsplit_adam)
 
 
 def _unsplit_adam(parameters: Any, shard_over: str | None = None) -> mp.optim.Optimizer:

@@ -72,7 +72,7 @@ class Optimizer:
         given = list(params)
         is_grouped = bool(given) and isinstance(given[0], dict)
         order = [p for group in given if is_grouped for p in group.get("order_params", ())]
-        groups = []
+        groups: list[dict[str, Any]] = []
         for group in parameter_groups([g for g in given if not is_grouped or "params" in g], "lr", "weight_decay"):
             rate = _schedule(group.get("lr", learning_rate))
             rates = {"lr": 0, "schedule": rate} if callable(rate) else {"lr": rate, "schedule": None}
@@ -223,7 +223,7 @@ class LazyAdam(Adam):
     """`Adam`, but of a table that is looked up sparsely it changes only the rows that have a gradient."""
 
     is_lazy = True
-    sparse_opt = ops.Identity()
+    sparse_opt: ops.Primitive = ops.Identity()
     """MindSpore programs mark this operator to run on the host, as everything does here."""
 
 

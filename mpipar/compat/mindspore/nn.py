@@ -59,14 +59,13 @@ from mpipar.compat.mindspore._training import (
 )
 
 __all__ = [
-    "Accuracy", "AdaFactor",
-    "Adagrad", "Adam", "AdamWeightDecay", "AvgPool2d", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Cell",
-    "CellList", "ClipByNorm", "Composite", "Conv2d", "CrossEntropyLoss", "Dense", "Dropout",
+    "Accuracy", "AdaFactor", "Adagrad", "Adam", "AdamWeightDecay", "AvgPool2d", "BatchNorm1d", "BatchNorm2d",
+    "BatchNorm3d", "Cell", "CellList", "ClipByNorm", "Composite", "Conv2d", "CrossEntropyLoss", "Dense", "Dropout",
     "DynamicLossScaleUpdateCell", "ELU", "Embedding", "EmbeddingLookup", "FTRL", "FixedLossScaleUpdateCell", "Flatten",
-    "GELU", "GradAccumulationCell", "Identity", "HSigmoid", "HSwish", "L1Loss", "LARS", "Lamb", "LayerNorm", "LazyAdam", "LeakyReLU",
-    "LearningRateSchedule", "LogSoftmax", "Loss", "LossBase", "MSELoss", "MaxPool2d", "Metric", "MicroBatchInterleaved",
-    "Momentum", "MultiFieldEmbeddingLookup", "Optimizer", "PReLU", "PipelineCell", "ReLU", "ReLU6", "SGD",
-    "SequentialCell", "Sigmoid", "Softmax", "SoftmaxCrossEntropyWithLogits", "Tanh", "TrainOneStepCell",
+    "GELU", "GradAccumulationCell", "HSigmoid", "HSwish", "Identity", "L1Loss", "LARS", "Lamb", "LayerNorm", "LazyAdam",
+    "LeakyReLU", "LearningRateSchedule", "LogSoftmax", "Loss", "LossBase", "MSELoss", "MaxPool2d", "Metric",
+    "MicroBatchInterleaved", "Momentum", "MultiFieldEmbeddingLookup", "Optimizer", "PReLU", "PipelineCell", "ReLU",
+    "ReLU6", "SGD", "SequentialCell", "Sigmoid", "Softmax", "SoftmaxCrossEntropyWithLogits", "Tanh", "TrainOneStepCell",
     "TrainOneStepWithLossScaleCell", "VirtualDatasetCellTriple", "WithEvalCell", "WithLossCell", "_Loss",
     "_VirtualDatasetCell", "get_activation",
 ]  # fmt: skip
