@@ -109,6 +109,7 @@ def test_tensors_keep_their_class():
     [
         (lambda: ms.train.SummaryCollector, "mindspore.SummaryCollector"),
         (lambda: ops.Svd, "mindspore.ops.Svd"),
+        (ops.AllReduce, "AllReduce, only strategies"),
         (lambda: nn.LSTM, "mindspore.nn.LSTM"),
         (lambda: Tensor(W).svd, "mindspore.Tensor.svd"),
         (lambda: type("Net", (nn.Cell,), {"forward": print}), "named forward"),

@@ -24,6 +24,8 @@ _SAME_NAME = (
     "ones_like relu reshape rsqrt sigmoid silu sin softmax sqrt square stack tanh tile transpose where zeros "
     "zeros_like"
 )
+_COLLECTIVES = "AllGather", "AllReduce", "AlltoAll", "Broadcast", "ReduceScatter"
+"""They can be imported, and say what to write instead when they are used."""
 _OF_PRIMITIVE = {
     "assign": "Assign",
     "assign_add": "AssignAdd",
@@ -81,7 +83,13 @@ def add_flags(fn: Callable[..., Any] | None = None, **flags: bool) -> Any:
     return fn or constexpr
 
 
+def _per_rank(name: str, *args: Any, **kwargs: Any) -> None:
+    refuse(f"mindspore.ops.{name}, only strategies, since tensors are global and mpipar places the collectives")
+
+
 def __getattr__(name: str) -> Any:
+    if name in _COLLECTIVES:
+        return partial(_per_rank, name)
     return PRIMITIVES.get(name) or _FUNCTIONS.get(name) or refuse(f"mindspore.ops.{name}")
 
 
