@@ -109,7 +109,8 @@ def test_tensors_keep_their_class():
     [
         (lambda: ms.train.SummaryCollector, "mindspore.SummaryCollector"),
         (lambda: ops.Svd, "mindspore.ops.Svd"),
-        (ops.AllReduce, "AllReduce, only strategies"),
+        (lambda: ops.AllReduce(), "AllReduce, only strategies"),
+        (lambda: ms.parallel._utils._get_groups(), r"mindspore.parallel._utils._get_groups"),
         (lambda: nn.LSTM, "mindspore.nn.LSTM"),
         (lambda: Tensor(W).svd, "mindspore.Tensor.svd"),
         (lambda: type("Net", (nn.Cell,), {"forward": print}), "named forward"),
@@ -326,6 +327,7 @@ def test_an_alias_in_sys_modules_gives_mindspores_import_paths(monkeypatch):
         assert importlib.import_module("mindspore.ops.operations.comm_ops").MatMul is ops.MatMul
         assert importlib.import_module("mindspore.nn.wrap.cell_wrapper").PipelineCell is nn.PipelineCell
         assert importlib.import_module("mindspore.common.dtype").float32 is ms.float32
+        assert callable(importlib.import_module("mindspore.parallel._utils")._never_used)
         with pytest.raises(ModuleNotFoundError, match=r"mindspore\.nn\.probability"):
             importlib.import_module("mindspore.nn.probability")
     finally:

@@ -93,6 +93,24 @@ def test_the_search_cuts_weights_that_do_not_fit_and_planning_leaves_them():
     _, placements = ms.Model(net).infer_predict_layout(x)["weight"]
     assert any(isinstance(placement, mp.Shard) for placement in placements)
     assert net.weight.local_shape == (256, 256)
+    ms.set_cost_model_context(device_memory_capacity=1000.0)
+    with pytest.raises(mp.ArgumentError, match="no layout fits"):
+        net.compile(x)
+
+
+def test_strategies_do_not_count_in_bprop():
+    class Doubles(nn.Cell):
+        def construct(self, x):
+            return x + 1
+
+        def bprop(self, x, out, dout):
+            return (ms.ops.Mul().shard(((7, 1), (7, 1)))(2, x),)
+
+    parallel()
+    gradient = ms.grad(Doubles())
+    for x in UP, UP + 1:
+        close(gradient(Tensor(x)), 2 * x)
+    assert ms.get_auto_parallel_context("parallel_mode") == "semi_auto_parallel"
 
 
 def test_recompute_computes_again():

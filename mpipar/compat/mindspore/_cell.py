@@ -8,6 +8,7 @@ import mpipar as mp
 from mpipar.compat._foreign import FLOATS, refuse
 from mpipar.compat.mindspore._graphs import Graph, plan_of
 from mpipar.compat.mindspore._layouts import cut_by_rows
+from mpipar.compat.mindspore._settings import without_strategies
 from mpipar.compat.mindspore._tensor import UNNAMED, Parameter, converted, on_tensors, parameters_in
 
 SomeCell = TypeVar("SomeCell", bound="Cell")
@@ -69,7 +70,8 @@ class Cell(mp.nn.Module):
             return result, (*inputs, result)
 
         def backward(saved: Any, cotangent: Any) -> Any:
-            gradients = bprop(*saved, cotangent)
+            with without_strategies():
+                gradients = bprop(*saved, cotangent)
             return gradients if isinstance(gradients, tuple) else (gradients,)
 
         function = mp.custom_vjp(construct)

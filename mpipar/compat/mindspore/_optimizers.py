@@ -6,8 +6,8 @@ from typing import Any
 
 import mpipar as mp
 from mpipar.compat._foreign import parameter_groups, refuse, retyped
-from mpipar.compat.mindspore import ops
 from mpipar.compat.mindspore._tensor import ParameterTuple, Tensor
+from mpipar.compat.mindspore.ops import PRIMITIVES
 
 State = dict[str, mp.Tensor]
 Group = Mapping[str, Any]
@@ -223,7 +223,7 @@ class LazyAdam(Adam):
     """`Adam`, but of a table that is looked up sparsely it changes only the rows that have a gradient."""
 
     is_lazy = True
-    sparse_opt: ops.Primitive = ops.Identity()
+    sparse_opt = PRIMITIVES["Identity"]()
     """MindSpore programs mark this operator to run on the host, as everything does here."""
 
 

@@ -1,5 +1,7 @@
 """The global settings of a MindSpore program."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -245,3 +247,13 @@ def stage_size() -> int:
 def is_parallel() -> bool:
     """Whether strategies count."""
     return Settings.parallel.parallel_mode != ParallelMode.STAND_ALONE
+
+
+@contextmanager
+def without_strategies() -> Iterator[None]:
+    """For a backward pass, which lies as the forward one does."""
+    outer, Settings.parallel = Settings.parallel, Parallel()
+    try:
+        yield
+    finally:
+        Settings.parallel = outer

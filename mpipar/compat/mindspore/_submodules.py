@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+from mpipar.compat._foreign import refuse
 
 ROOT = __name__.rpartition(".")[0]
 
@@ -26,6 +28,20 @@ PATHS = {
 """Packages, and the modules in them."""
 
 
+class Importable:
+    """A name that is not covered, but which programs often import without using it. Any use is refused."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse."""
+        refuse(self._what)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse(object.__getattribute__(self, "_what"))
+
+
 class _View(ModuleType):
     """Shows the names of `flat`. A call goes to the function of its own name, which it hides in its package."""
 
@@ -34,6 +50,9 @@ class _View(ModuleType):
         self._flat, self.__path__, self.__all__ = flat, [], flat.__all__
 
     def __getattr__(self, name: str) -> Any:
+        is_internal = self.__name__.rpartition(".")[2].startswith("_") and not name.startswith("__")
+        if is_internal and not hasattr(self._flat, name):
+            return Importable(f"mindspore{self.__name__.removeprefix(ROOT)}.{name}")
         return getattr(self._flat, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,4 +90,5 @@ def install() -> None:
         vars(_module(package)).setdefault("__path__", [])
         for module in modules.split():
             _module(f"{package}.{module}".lstrip("."))
+    _module("_c_expression")
     sys.meta_path.insert(0, _Aliases())

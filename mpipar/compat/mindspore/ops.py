@@ -17,6 +17,7 @@ from mpipar.compat.mindspore import (  # noqa: F401  # they fill PRIMITIVES
 from mpipar.compat.mindspore._composite import HyperMap, Map, MultitypeFuncGraph, clip_by_global_norm, clip_by_value
 from mpipar.compat.mindspore._gradients import GradOperation, grad, value_and_grad
 from mpipar.compat.mindspore._primitive import PRIMITIVES, Primitive
+from mpipar.compat.mindspore._submodules import Importable
 from mpipar.compat.mindspore._tensor import Tensor
 
 _SAME_NAME = (
@@ -25,7 +26,6 @@ _SAME_NAME = (
     "zeros_like"
 )
 _COLLECTIVES = "AllGather", "AllReduce", "AlltoAll", "Broadcast", "ReduceScatter"
-"""They can be imported, and say what to write instead when they are used."""
 _OF_PRIMITIVE = {
     "assign": "Assign",
     "assign_add": "AssignAdd",
@@ -83,13 +83,9 @@ def add_flags(fn: Callable[..., Any] | None = None, **flags: bool) -> Any:
     return fn or constexpr
 
 
-def _per_rank(name: str, *args: Any, **kwargs: Any) -> None:
-    refuse(f"mindspore.ops.{name}, only strategies, since tensors are global and mpipar places the collectives")
-
-
 def __getattr__(name: str) -> Any:
     if name in _COLLECTIVES:
-        return partial(_per_rank, name)
+        return Importable(f"mindspore.ops.{name}, only strategies, since mpipar places the collectives itself")
     return PRIMITIVES.get(name) or _FUNCTIONS.get(name) or refuse(f"mindspore.ops.{name}")
 
 
