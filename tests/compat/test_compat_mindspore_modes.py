@@ -155,3 +155,18 @@ def test_callbacks_follow_the_loop_and_can_stop_it():
     model_of(net).train(5, data, Stop())
     assert seen == [(1, 1), (1, 2), (2, 3)]
     assert_trained(net, [*data, data[0]])
+
+
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+@pytest.mark.parametrize("method", ["eval", "predict"])
+def test_training_goes_on_in_train_mode_after_a_callback_evaluates(method, mode):
+    ms.set_context(mode=mode)
+    net, x = nn.BatchNorm1d(3), distinct(4, 3).astype(np.float32)
+    model = ms.Model(net, nn.MSELoss(), nn.SGD(net.trainable_params()), {"loss"})
+
+    class Validate(ms.train.Callback):
+        def on_train_epoch_end(self, context):
+            model.eval([(x, x)]) if method == "eval" else model.predict(Tensor(x))
+
+    model.train(3, [(x, x)], Validate())
+    np.testing.assert_allclose(net.moving_mean.asnumpy(), (1 - 0.9**3) * x.mean(0), atol=1e-6)

@@ -73,6 +73,9 @@ class Model:
     `mp.Plan` of its first batch.
     """
 
+    _is_training = False
+    """The mode that any Model last set. Several may share a network."""
+
     def __init__(
         self,
         network: Cell,
@@ -108,7 +111,7 @@ class Model:
         """Take a step for each batch, `epoch` times over. In sink mode an epoch is `sink_size` batches, if given."""
         if not isinstance(epoch, int) or epoch < 1:
             raise mp.ArgumentError(f"epoch must be a whole number of at least 1, not {epoch!r}")
-        step = self.train_network.set_train()
+        step = self._switched(self.train_network, True)
         if _only_plans("train"):
             return _first_plan(step, train_dataset)
         stream = _endless(train_dataset)
@@ -124,7 +127,7 @@ class Model:
         """The metrics by name, over the batches of all ranks."""
         if not self._metrics or self.eval_network is None:
             raise mp.ArgumentError("eval needs metrics, such as Model(net, loss_fn, metrics={'accuracy'})")
-        step = self.eval_network.set_train(False)
+        step = self._switched(self.eval_network, False)
         if _only_plans("eval"):
             return _first_plan(step, valid_dataset)
         for metric in self._metrics.values():
@@ -134,12 +137,17 @@ class Model:
 
     def predict(self, *predict_data: Any) -> Any:
         """The network's result in eval mode. The data are global."""
-        network = self.predict_network.set_train(False)
+        network = self._switched(self.predict_network, False)
         return network.compile(*predict_data) if _only_plans("predict") else network(*predict_data)
 
     def infer_predict_layout(self, *predict_data: Any) -> dict[str, Any]:
         """The mesh and the placements that `predict` gives each parameter, by name. Nothing runs."""
-        return layouts_of(self.predict_network.set_train(False), predict_data)
+        return layouts_of(self._switched(self.predict_network, False), predict_data)
+
+    def _switched(self, network: Cell, is_training: bool) -> Cell:
+        """`network` in train or eval mode. The last switch is noted for a loop whose callback causes one."""
+        Model._is_training = is_training
+        return network.set_train(is_training)
 
     def _loop(self, mode: str, step: Cell, epochs: int, batches: Callable[[], Iterator[Any]], callbacks: Any) -> None:
         listeners: list[Callback] = list(callbacks) if isinstance(callbacks, list) else [callbacks] if callbacks else []
@@ -158,6 +166,8 @@ class Model:
             for columns in batches():
                 now.cur_step_num += 1
                 tell("step_begin")
+                if Model._is_training != (mode == "train"):
+                    self._switched(step, mode == "train")
                 now.net_outputs = step(*global_batch(columns, is_planned=False))
                 if mode == "eval":
                     self._measure(now.net_outputs)
