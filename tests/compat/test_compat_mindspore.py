@@ -348,3 +348,13 @@ def test_knobs_are_stored_and_bad_settings_are_refused():
             context.set_auto_parallel_context(**bad)
     with pytest.raises(mp.ArgumentError, match=r"only \(1, 1\) may precede"):
         ops.MaxPool(2, (2, 2, 1, 1))(Tensor(IMAGES))
+
+
+@pytest.mark.parametrize("of_weights", [False, True])
+def test_a_gradient_for_weights_inside_another_gradient_is_refused(of_weights):
+    net, x = Calls(lambda x, w: (x * w) ** 2, w=W), Tensor(W + 1)
+    weights = net.trainable_params()
+    wanted = (None, weights) if of_weights else (0,)
+    with pytest.raises(NotCoveredError, match="inside another gradient"):
+        ms.grad(lambda x: ms.grad(net, None, weights)(x)[0], *wanted)(x)
+    close(ms.grad(ms.grad(net), None, weights)(x)[0], 4 * W * (W + 1))

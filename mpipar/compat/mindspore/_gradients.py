@@ -1,17 +1,20 @@
 """GradOperation and the functional gradients."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import lru_cache, reduce
 from typing import Any
 
 import mpipar as mp
-from mpipar.compat._foreign import FLOATS, retyped
+from mpipar.compat._foreign import FLOATS, refuse, retyped
 from mpipar.compat.mindspore._graphs import Graph
 from mpipar.compat.mindspore._layouts import detached, stop_search_at
 from mpipar.compat.mindspore._settings import Settings, is_parallel
 from mpipar.compat.mindspore._tensor import Tensor
 
 Tensors = tuple[mp.Tensor, ...]
+
+_IS_INSIDE_GRADIENT = ContextVar("is_inside_gradient", default=False)
 
 
 def differentiate(
@@ -26,11 +29,17 @@ def differentiate(
 
     The cotangent `sens` is ones if it is None, and may be a scalar. With `has_aux` only the first result counts.
     """
+    if weights and _IS_INSIDE_GRADIENT.get():  # `backward` leaves nothing to differentiate
+        refuse("a gradient for weights inside another gradient, only one for inputs")
     stop_search_at(fn, args)
 
     def call(*chosen: Any) -> Any:
         replaced = dict(zip(positions, retyped(Tensor, chosen)))
-        return fn(*(replaced.get(index, x) for index, x in enumerate(args)))
+        outer = _IS_INSIDE_GRADIENT.set(True)
+        try:
+            return fn(*(replaced.get(index, x) for index, x in enumerate(args)))
+        finally:
+            _IS_INSIDE_GRADIENT.reset(outer)
 
     inputs = [args[position] for position in positions]
     if weights:
