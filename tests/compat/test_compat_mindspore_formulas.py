@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from oracles import close, distinct
 
+import mpipar as mp
 from mpipar.compat import mindspore as ms
 from mpipar.compat.mindspore import Tensor, nn, ops
 
@@ -174,3 +175,25 @@ def test_a_step_that_overflows_is_skipped_and_changes_the_scale():
     step = nn.TrainOneStepWithLossScaleCell(net, nn.Momentum(net.trainable_params(), 0.5, 0.5), manager)
     seen = [[x.item() for x in (*step(Tensor([[x]]))[1:], net.weight)] for x in (1.0, math.inf, 1.0, 1.0, 0.0)]
     assert seen == [[False, 8, 0.5], [True, 8, 0.5], [False, 4, -0.25], [False, 4, -1.125], [False, 8, -1.5625]]
+
+
+def accuracy(scores, labels):
+    nn.Accuracy().update(scores, labels)
+
+
+@pytest.mark.parametrize(
+    ("function", "scores", "labels"),
+    [
+        (nn.SoftmaxCrossEntropyWithLogits(sparse=True), X, ROWS[:, None]),
+        (nn.SoftmaxCrossEntropyWithLogits(sparse=True), X, ROWS[:1]),
+        (nn.SoftmaxCrossEntropyWithLogits(), X, Y[:, :1]),
+        (nn.CrossEntropyLoss(), X, ROWS[:, None]),
+        (ops.SigmoidCrossEntropyWithLogits(), X[:, :1], SOFTMAX[:, 0]),
+        (ops.KLDivLoss(), X[:, :1], SOFTMAX[:, 0]),
+        (accuracy, X, ROWS[:, None]),
+        (accuracy, X, ROWS[:1]),
+    ],
+)
+def test_labels_of_another_shape_are_not_broadcast(function, scores, labels):
+    with pytest.raises(mp.ShapeError, match="labels of shape"):
+        function(Tensor(scores), Tensor(labels))

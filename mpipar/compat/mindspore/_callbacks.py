@@ -5,6 +5,7 @@ from typing import Any
 
 import mpipar as mp
 from mpipar.compat._foreign import refuse
+from mpipar.compat.mindspore._network_operators import check_labels
 
 _EVENTS = "begin", "epoch_begin", "step_begin", "step_end", "epoch_end", "end"
 
@@ -99,6 +100,7 @@ class Accuracy(Metric):
     def measure(self, *inputs: Any) -> tuple[mp.Tensor, int]:
         """Each row counts once."""
         scores, labels = inputs
+        check_labels(labels, scores.shape[:1] + scores.shape[2:], scores.shape)
         hits = mp.argmax(scores, 1) == (mp.argmax(labels, 1) if labels.ndim == scores.ndim else labels)
         return mp.mean(hits.astype(mp.float64)), hits.size
 

@@ -6,6 +6,7 @@ import mpipar as mp
 from mpipar.compat._foreign import require
 from mpipar.compat.mindspore import ops
 from mpipar.compat.mindspore._cell import Cell
+from mpipar.compat.mindspore._network_operators import check_labels
 
 
 class LossBase(Cell):
@@ -48,6 +49,7 @@ class SoftmaxCrossEntropyWithLogits(LossBase):
     def construct(self, logits: Any, labels: Any) -> Any:
         """The loss."""
         if self.sparse:
+            check_labels(labels, logits.shape[:-1])
             mp.take(mp.arange(logits.shape[-1]), labels)  # raises for a class that is not there
             labels = self.one_hot(labels, logits.shape[-1], 1, 0).astype(logits.dtype)
         return self.get_loss(self.softmax_cross_entropy(logits, labels)[0])
@@ -62,6 +64,7 @@ class CrossEntropyLoss(LossBase):
 
     def construct(self, logits: Any, labels: Any) -> Any:
         """The loss."""
+        check_labels(labels, logits.shape[:1] + logits.shape[2:], logits.shape)
         if labels.ndim == logits.ndim:
             terms = mp.moveaxis(mp.log_softmax(logits, 1) * labels, 1, -1)
             return self.get_loss(-mp.sum(terms if self.weight is None else terms * self.weight, -1))

@@ -66,9 +66,16 @@ def LayerNorm(
     return tuple(mp.astype(member, x.dtype) for member in (result, mean, variance))
 
 
+def check_labels(labels: Any, *shapes: tuple[int, ...]) -> None:
+    """Labels must have one of `shapes`. Broadcasting would compare each row with the labels of others."""
+    if labels.shape not in shapes:
+        raise mp.ShapeError(f"labels of shape {' or '.join(map(str, shapes))} are needed, not {labels.shape}")
+
+
 @primitive
 def SoftmaxCrossEntropyWithLogits(logits: Any, labels: Any) -> tuple[mp.Tensor, mp.Tensor]:
     """Each row's loss, and its gradient. That is `softmax - labels` whatever they sum to, and labels have none."""
+    check_labels(labels, logits.shape)
     logarithms, labels = mp.log_softmax(logits.detach()), labels.detach()
     slopes = mp.exp(logarithms) - labels
     change = mp.where(mp.isfinite(logits), logits - logits.detach(), 0)  # zeros that carry the gradient
@@ -78,6 +85,7 @@ def SoftmaxCrossEntropyWithLogits(logits: Any, labels: Any) -> tuple[mp.Tensor, 
 @primitive
 def SigmoidCrossEntropyWithLogits(logits: Any, labels: Any) -> mp.Tensor:
     """Each element's loss. Labels have no gradient."""
+    check_labels(labels, logits.shape)
     return mp.binary_cross_entropy_with_logits(logits, labels.detach(), reduction="none")
 
 
@@ -100,6 +108,7 @@ def SparseSoftmaxCrossEntropyWithLogits(logits: Any, labels: Any, *, is_grad: bo
 def KLDivLoss(logarithms: Any, target: Any, *, reduction: str = "mean") -> mp.Tensor:
     """`target * (log(target) - logarithms)`, which is 0 where the target is."""
     require("reduction", reduction, "none", "mean", "sum", "batchmean")
+    check_labels(target, logarithms.shape)
     losses = mp.where(target > 0, target * (mp.log(mp.where(target > 0, target, 1)) - logarithms), 0)
     if reduction == "batchmean":
         return losses.sum() / len(losses)
