@@ -170,3 +170,21 @@ def test_training_goes_on_in_train_mode_after_a_callback_evaluates(method, mode)
 
     model.train(3, [(x, x)], Validate())
     np.testing.assert_allclose(net.moving_mean.asnumpy(), (1 - 0.9**3) * x.mean(0), atol=1e-6)
+
+
+@pytest.mark.mpi
+def test_a_rank_that_looks_at_its_dataset_does_not_change_what_model_reads():
+    parallel()
+    rows, seen = np.arange(8.0 * mp.world_size()), []
+    dataset = ms.dataset.NumpySlicesDataset(rows, num_shards=mp.world_size(), shard_id=mp.rank())
+    dataset = dataset.map(abs).batch(8).repeat(1)
+    if mp.rank() == 0:
+        next(dataset.create_tuple_iterator(output_numpy=True))
+
+    class Collect(ms.train.Callback):
+        def step_end(self, context):
+            seen.append(context.original_args().net_outputs.asnumpy().tolist())
+
+    ms.Model(nn.Identity()).train(2, dataset, Collect())
+    assert sorted(seen[0]) == sorted(seen[1]) == rows.tolist()
+    assert seen[0] != seen[1]

@@ -14,9 +14,12 @@ Row = tuple[np.ndarray, ...]
 
 
 class Dataset:
-    """Named columns. `rows()` makes one pass over them, which has `size` rows if that is known."""
+    """Named columns. `rows(is_joint)` makes one pass over them, which has `size` rows if that is known.
 
-    def __init__(self, rows: Callable[[], Iterable[Row]], names: Sequence[str], size: int | None) -> None:
+    A joint pass is one that all ranks make. Those are shuffled apart from the others, which one rank may make alone.
+    """
+
+    def __init__(self, rows: Callable[[bool], Iterable[Row]], names: Sequence[str], size: int | None) -> None:
         self._rows, self._names, self._size = rows, list(names), size
 
     def get_col_names(self) -> list[str]:
@@ -25,15 +28,15 @@ class Dataset:
 
     def get_dataset_size(self) -> int:
         """The rows of one pass."""
-        return sum(1 for _ in self._rows()) if self._size is None else self._size
+        return sum(1 for _ in self._rows(False)) if self._size is None else self._size
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> "Dataset":
         """With `batch_size` rows stacked into each."""
         if batch_size < 1:
             raise mp.ArgumentError(f"batch_size must be at least 1, not {batch_size}")
 
-        def batches() -> Iterator[Row]:
-            rows = iter(self._rows())
+        def batches(is_joint: bool) -> Iterator[Row]:
+            rows = iter(self._rows(is_joint))
             while len(taken := list(islice(rows, batch_size))) >= (batch_size if drop_remainder else 1):
                 yield tuple(map(np.stack, zip(*taken)))
 
@@ -44,7 +47,7 @@ class Dataset:
         """With `count` passes in each."""
         require("count >= 1", count >= 1, True)
         size = self._size and self._size * count
-        return Dataset(lambda: chain.from_iterable(self._rows() for _ in range(count)), self._names, size)
+        return Dataset(lambda is_joint: chain.from_iterable(map(self._rows, [is_joint] * count)), self._names, size)
 
     def map(self, operations: Any, input_columns: Any = None) -> "Dataset":
         """With a function, or each of a list, applied to some columns: by default, to the first."""
@@ -58,11 +61,11 @@ class Dataset:
             new = dict(zip(places, values, strict=True))
             return tuple(new.get(place, x) for place, x in enumerate(row))
 
-        return Dataset(lambda: map(mapped, self._rows()), self._names, self._size)
+        return Dataset(lambda is_joint: map(mapped, self._rows(is_joint)), self._names, self._size)
 
     def create_tuple_iterator(self, *, num_epochs: int = -1, output_numpy: bool = False) -> Iterator[list[Any]]:
         """One pass. Tensors are global, so ranks that read different rows need `output_numpy`, or a `Model`."""
-        return ([x if output_numpy else Tensor(x) for x in row] for row in self._rows())
+        return ([x if output_numpy else Tensor(x) for x in row] for row in self._rows(False))
 
     def create_dict_iterator(self, num_epochs: int = -1, output_numpy: bool = False) -> Iterator[dict[str, Any]]:
         """One pass, with the columns by name."""
@@ -103,15 +106,15 @@ class GeneratorDataset(Dataset):
         if not hasattr(source, "__getitem__"):
             if shuffle or num_shards:
                 raise mp.ArgumentError("only a source with __getitem__ and __len__ can be shuffled or sharded")
-            super().__init__(lambda: map(_as_row, source() if callable(source) else source), names, None)
+            super().__init__(lambda _: map(_as_row, source() if callable(source) else source), names, None)
             return
-        size, passes = -(-len(source) // shards), count()
+        size, passes = -(-len(source) // shards), {False: count(0, 2), True: count(1, 2)}
         seed = 0 if shuffle is False else mp.random.integers((), 2**31).item()
 
-        def rows() -> Iterator[Row]:
+        def rows(is_joint: bool) -> Iterator[Row]:
             order = np.arange(len(source))
             if shuffle is not False:
-                np.random.default_rng([seed, next(passes)]).shuffle(order)
+                np.random.default_rng([seed, next(passes[is_joint])]).shuffle(order)
             return (_as_row(source[int(index)]) for index in np.resize(order, size * shards)[shard::shards])
 
         super().__init__(rows, names, size)

@@ -198,7 +198,7 @@ def _only_plans(method: str) -> bool:
 
 
 def _one_pass(dataset: Any) -> Iterator[Sequence[Any]]:
-    rows = dataset.create_tuple_iterator(output_numpy=True) if isinstance(dataset, Dataset) else dataset
+    rows = dataset._rows(True) if isinstance(dataset, Dataset) else dataset
     for row in rows:
         yield row if isinstance(row, tuple | list) else [row]
     if hasattr(dataset, "reset"):
