@@ -197,3 +197,10 @@ def accuracy(scores, labels):
 def test_labels_of_another_shape_are_not_broadcast(function, scores, labels):
     with pytest.raises(mp.ShapeError, match="labels of shape"):
         function(Tensor(scores), Tensor(labels))
+
+
+@pytest.mark.parametrize(("operator", "sign"), [(ops.ArgMaxWithValue, 1), (ops.ArgMinWithValue, -1)])
+@pytest.mark.parametrize("keep_dims", [False, True])
+def test_of_equal_extremes_the_one_at_the_index_has_the_gradient(operator, sign, keep_dims):
+    x = Tensor(sign * np.array([[1.0, 3, 3], [2, 2, 2]]))
+    close(ms.grad(lambda x: operator(-1, keep_dims)(x)[1])(x), [[0, 1, 0], [1, 0, 0]])

@@ -37,8 +37,15 @@ def broadcast_to(x: Any, shape: Any) -> mp.Tensor:
     return mp.broadcast_to(x, [own if size == -1 else size for size, own in zip(shape, sizes)])
 
 
-def _with_value(index: Callable[..., mp.Tensor], value: Callable[..., mp.Tensor]) -> Callable[..., Any]:
-    return lambda x, *, axis=0, keep_dims=False: (index(x, axis, keep_dims).astype(mp.int32), value(x, axis, keep_dims))
+def _with_value(index: Callable[..., mp.Tensor]) -> Callable[..., Any]:
+    def both(x: Any, *, axis: int = 0, keep_dims: bool = False) -> tuple[mp.Tensor, mp.Tensor]:
+        """Of equal values, only the one at the index has a gradient."""
+        found = index(x, axis, True).astype(mp.int32)
+        places = mp.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        share = mp.where(places == found, x, 0).astype(x.dtype)
+        return found if keep_dims else mp.squeeze(found, axis), mp.sum(share, axis, keepdims=keep_dims).astype(x.dtype)
+
+    return both
 
 
 def _linspace(start: Any, stop: Any, count: int) -> mp.Tensor:
@@ -92,8 +99,8 @@ primitives(
         "SquareSumAll": lambda x, y: tuple(mp.sum(mp.square(mp.stack([x, y])), range(1, x.ndim + 1))),
         "Argmax": lambda x, *, axis=-1, output_type=mp.int32: mp.argmax(x, axis).astype(output_type),
         "Argmin": lambda x, *, axis=-1, output_type=mp.int32: mp.argmin(x, axis).astype(output_type),
-        "ArgMaxWithValue": _with_value(mp.argmax, mp.max),
-        "ArgMinWithValue": _with_value(mp.argmin, mp.min),
+        "ArgMaxWithValue": _with_value(mp.argmax),
+        "ArgMinWithValue": _with_value(mp.argmin),
         "CumSum": _cumsum,
         "Cdist": _distances,
         "Einsum": lambda tensors, *, equation: mp.einsum(equation, *tensors),
