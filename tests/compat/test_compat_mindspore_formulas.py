@@ -204,3 +204,10 @@ def test_labels_of_another_shape_are_not_broadcast(function, scores, labels):
 def test_of_equal_extremes_the_one_at_the_index_has_the_gradient(operator, sign, keep_dims):
     x = Tensor(sign * np.array([[1.0, 3, 3], [2, 2, 2]]))
     close(ms.grad(lambda x: operator(-1, keep_dims)(x)[1])(x), [[0, 1, 0], [1, 0, 0]])
+
+
+@pytest.mark.parametrize(("begin", "size"), [((0, 2), (1, 2)), ((-1, 0), (1, 1)), ((1, 0), (-2, 1)), ((0,), (1, 1))])
+def test_a_slice_must_lie_inside_its_tensor(begin, size):
+    with pytest.raises(mp.ShapeError, match="Slice"):
+        ops.Slice()(Tensor(X), begin, size)
+    close(ops.Slice()(Tensor(X), (1, 1), (-1, 2)), X[1:, 1:])

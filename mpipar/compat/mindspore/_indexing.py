@@ -112,7 +112,11 @@ def _coordinates(indices: Any) -> tuple[mp.Tensor, ...]:
 @primitive
 def Slice(x: Any, begin: Any, size: Any) -> mp.Tensor:
     """`size` elements from `begin` along each dim; -1 is all that are left."""
-    return x[tuple(slice(start, None if count == -1 else start + count) for start, count in zip(begin, size))]
+    ends = [whole if count == -1 else start + count for start, count, whole in zip(begin, size, x.shape)]
+    is_inside = all(0 <= start <= end <= whole for start, end, whole in zip(begin, ends, x.shape))
+    if not (is_inside and len(begin) == len(size) == x.ndim):
+        raise mp.ShapeError(f"a Slice of size {size} from {begin} does not lie inside the shape {x.shape}")
+    return x[tuple(map(slice, begin, ends))]
 
 
 @primitive
