@@ -211,3 +211,8 @@ def test_a_slice_must_lie_inside_its_tensor(begin, size):
     with pytest.raises(mp.ShapeError, match="Slice"):
         ops.Slice()(Tensor(X), begin, size)
     close(ops.Slice()(Tensor(X), (1, 1), (-1, 2)), X[1:, 1:])
+
+
+def test_scattered_quotients_of_integers_are_integers():
+    found = ops.TensorScatterDiv()(Tensor(WHOLE), Tensor([[0], [1]]), Tensor([2, 2], ms.int32))
+    assert (found.dtype, found.asnumpy().tolist()) == (ms.int32, [3, -3, 7, -7])

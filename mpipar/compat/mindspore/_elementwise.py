@@ -15,7 +15,8 @@ def _truncated(x: Any) -> mp.Tensor:
     return mp.where(x < 0, mp.ceil(x), mp.floor(x))
 
 
-def _real_div(x: Any, y: Any) -> mp.Tensor:
+def real_div(x: Any, y: Any) -> mp.Tensor:
+    """The quotient, which for integers is rounded towards 0."""
     return truncated_quotient(x, y) if is_integer(x) and is_integer(y) else mp.divide(x, y)
 
 
@@ -71,7 +72,7 @@ primitives(
         "Sub": mp.subtract,
         "Mul": mp.multiply,
         "Div": mp.divide,
-        "RealDiv": _real_div,
+        "RealDiv": real_div,
         "FloorDiv": mp.floor_divide,
         "FloorMod": mp.remainder,
         "TruncateDiv": _truncate_div,

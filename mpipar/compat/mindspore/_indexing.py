@@ -11,6 +11,7 @@ import numpy as np
 import mpipar as mp
 from mpipar.compat._arithmetic import is_integer
 from mpipar.compat._foreign import refuse
+from mpipar.compat.mindspore._elementwise import real_div
 from mpipar.compat.mindspore._primitive import PRIMITIVES, Primitive, StrategyError, primitive, primitives, register
 from mpipar.compat.mindspore._tensor import Parameter
 
@@ -195,7 +196,7 @@ _SCATTERS: dict[str, Callable[[Any, Any, Any], mp.Tensor]] = {
     "Add": lambda x, rows, updates: x.at[rows].add(updates),
     "Sub": lambda x, rows, updates: x.at[rows].add(-updates),
     "Mul": lambda x, rows, updates: x * _segment_prod(updates, rows, len(x)),
-    "Div": lambda x, rows, updates: x / _segment_prod(updates, rows, len(x)),
+    "Div": lambda x, rows, updates: real_div(x, _segment_prod(updates, rows, len(x))),
     "Max": lambda x, rows, updates: mp.maximum(x, _segment_max(updates, rows, len(x))),
     "Min": lambda x, rows, updates: mp.minimum(x, _segment_min(updates, rows, len(x))),
 }
