@@ -358,3 +358,15 @@ def test_a_gradient_for_weights_inside_another_gradient_is_refused(of_weights):
     with pytest.raises(NotCoveredError, match="inside another gradient"):
         ms.grad(lambda x: ms.grad(net, None, weights)(x)[0], *wanted)(x)
     close(ms.grad(ms.grad(net), None, weights)(x)[0], 4 * W * (W + 1))
+
+
+def test_members_of_a_parameter_tuple_keep_the_names_that_exempt_them_from_decay():
+    inner, middle, outer = nn.Cell(), nn.Cell(), nn.Cell()
+    inner.scales = ms.ParameterTuple(ms.Parameter(W, name) for name in ("gamma", "w", None))
+    middle.inner = inner
+    outer.middle = middle
+    weights = outer.trainable_params()
+    assert [p.name for p in weights] == ["middle.inner.gamma", "middle.inner.w", "middle.inner.scales.2"]
+    nn.Momentum(weights, 1.0, 0.9, weight_decay=0.5)([Tensor(0 * W)] * 3)
+    close(weights[0], W)
+    close(weights[1], W / 2)

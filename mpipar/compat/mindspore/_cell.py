@@ -35,6 +35,10 @@ class Cell(mp.nn.Module):
         super().__setattr__(name, value)
         if isinstance(value, Parameter) and value.name == UNNAMED:
             value.name = name
+        elif isinstance(value, tuple | list):
+            for member in value:
+                if isinstance(member, Parameter) and member.name != UNNAMED:
+                    member._listed_as = member.name
         elif isinstance(value, Cell) and self._auto_prefix:
             value.update_parameters_name(f"{name}.")
 
@@ -154,10 +158,13 @@ class Cell(mp.nn.Module):
         return ((path, cell) for path, cell in self.named_modules() if isinstance(cell, Cell))
 
     def update_parameters_name(self, prefix: str = "") -> None:
-        """Name each Parameter `prefix` and its dotted path."""
+        """Name each Parameter `prefix` and its dotted path. In a tuple, its own name stands for the tuple's."""
         for path, parameter in self.named_parameters():
             if isinstance(parameter, Parameter):
-                parameter.name = prefix + path
+                parts = path.split(".")
+                if parts[-1].isdecimal() and parameter._listed_as:
+                    parts[-2:] = [parameter._listed_as]
+                parameter.name = prefix + ".".join(parts)
 
     def get_parameters(self) -> Iterator[mp.nn.Parameter]:
         """Each Parameter once."""

@@ -62,6 +62,8 @@ class Parameter(Tensor, mp.nn.Parameter):
     """How many blocks the strategy of the last operator that used it cuts it into."""
     _is_sparse = False
     """Whether an operator that has sparse gradients looks it up."""
+    _listed_as = ""
+    """Its name when a Cell got it in a tuple or a list."""
     _precision: Any = None
     """The dtype that `to_float` gave the cell which is running."""
 
