@@ -370,3 +370,10 @@ def test_members_of_a_parameter_tuple_keep_the_names_that_exempt_them_from_decay
     nn.Momentum(weights, 1.0, 0.9, weight_decay=0.5)([Tensor(0 * W)] * 3)
     close(weights[0], W)
     close(weights[1], W / 2)
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_with_has_aux_all_members_of_the_first_result_count(has_weights):
+    weights = [ms.Parameter(W)] if has_weights else None
+    gradient, _ = ms.grad(lambda x: ((x * x, 3 * x), x), 0, weights, has_aux=True)(Tensor(W))
+    close(gradient[0] if weights else gradient, 2 * W + 3)

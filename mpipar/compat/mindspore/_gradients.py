@@ -65,9 +65,10 @@ def _seeds(result: Any, sens: Any, has_aux: bool) -> list[tuple[Any, Any]]:
         given *= len(outputs)
     if len(given) != len(outputs):
         raise mp.ArgumentError(f"the function has {len(outputs)} results, so sens needs as many, not {len(given)}")
+    counted = len(_members(result[0])) if has_aux and isinstance(result, tuple | list) else len(outputs)
 
     def cotangent(index: int, output: Any, seed: Any) -> Any:
-        if not isinstance(output, mp.Tensor) or output.dtype not in FLOATS or (has_aux and index):
+        if not isinstance(output, mp.Tensor) or output.dtype not in FLOATS or index >= counted:
             return None
         if not isinstance(seed, mp.Tensor):
             return mp.full_like(output, seed)
