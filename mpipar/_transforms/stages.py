@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mpipar._ir.context import setting
+from mpipar._partition.calls import move
 from mpipar._partition.layouts import sent_to_stage
 from mpipar._sharding.grid import Grid, contains
 from mpipar._tensor.state import relayout
@@ -37,9 +38,13 @@ def _lent(x: Tensor, stage: Grid) -> Iterator[None]:
         if x._value is sent:
             x._value = own
     # What the stage wrote travels back, but not after an error, which other ranks may not share.
-    if x._value is not own:
+    if x._value is own:
+        if x._grad is not gradient:
+            x.grad = x.grad
+    elif x._value.tracked and x._value.owner is None:  # a write that has a gradient, as an imported module's may
+        with setting(taping=True):
+            x._value = move(x._value, own.type.layout, "written by a pipeline stage")
+    else:
         relayout(x, own.type.layout)
         if x._is_parameter:
             x._value.role = own.role
-    elif x._grad is not gradient:
-        x.grad = x.grad

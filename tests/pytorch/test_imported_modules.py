@@ -308,6 +308,30 @@ def test_stages_by_path_train_as_one_module_does(run):
 
 
 @pytest.mark.mpi
+@both_ways
+def test_what_a_stage_writes_to_its_argument_comes_back_with_its_gradient(run):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.randn(4))
+
+        def forward(self, x):
+            x += self.shift
+            return x.sin()
+
+    def step(first, second, x):
+        hidden = first(x)
+        (second(hidden).sum() + (hidden**2).sum()).backward()
+
+    theirs, x, mesh = [nn.Linear(4, 4).double(), Shifted().double()], torch.randn(5, 4).double(), mp.make_mesh(pp=-1)
+    ours = [mp.parallelize(mp.from_torch(m), mesh.select(pp=at % mp.world_size())) for at, m in enumerate(theirs)]
+    run(step)(*ours, mp.tensor(x.numpy()))
+    step(*theirs, x)
+    close(ours[0].weight.grad, theirs[0].weight.grad.numpy())
+    close(ours[1].shift.grad, theirs[1].shift.grad.numpy())
+
+
+@pytest.mark.mpi
 def test_micro_batches_zero_and_recomputation():
     module, x, mesh = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 3)), torch.randn(9, 4), mp.make_mesh(dp=-1)
     model = mp.parallelize(mp.from_torch(module), mesh)
