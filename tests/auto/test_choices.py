@@ -61,6 +61,7 @@ def test_one_large_image_is_cut_in_space_and_only_halos_and_sums_travel():
 
 
 @pytest.mark.parametrize(("rows", "width"), [(64, 1024), (1024, 1024), (16384, 256)])
+@pytest.mark.slow
 def test_no_mesh_of_two_axes_in_either_order_is_faster_across_a_slow_link(rows, width):
     plan = {"blocks.*.first.weight": 1, "blocks.*.first.bias": 0, "blocks.*.second.weight": 0}
     with mp.dry_run(8, machine=SLOW_LINK):
@@ -93,6 +94,7 @@ def test_the_prediction_is_that_of_the_users_own_plan(memory):
     assert (plan.peak_bytes <= 20 << 20) == bool(memory)
 
 
+@pytest.mark.slow
 def test_only_as_many_blocks_recompute_as_memory_asks_and_a_new_choice_takes_that_back():
     with mp.dry_run(2):
         model, x = Residual(64, 512, 6), mp.zeros((8192, 64))
@@ -114,6 +116,7 @@ def test_weights_that_do_not_fit_are_split():
 
 
 @pytest.mark.parametrize("combine", [None, "mean"])
+@pytest.mark.slow
 def test_the_error_names_the_least_memory_that_fits_and_changes_nothing(combine):
     with mp.dry_run(3):
         model, x = Residual(64, 256), mp.zeros((24, 64))
@@ -245,6 +248,7 @@ def test_the_table_says_why_the_others_lost():
     assert any(re.search(r"\d% slower: communicates longer$", line) for line in lines)
 
 
+@pytest.mark.slow
 def test_repeated_blocks_are_planned_as_a_few(monkeypatch):
     planned, score = [], Scorer.score
     monkeypatch.setattr(Scorer, "score", lambda self, *a: planned.append(len(a[0].graph.nodes)) or score(self, *a))
@@ -255,6 +259,7 @@ def test_repeated_blocks_are_planned_as_a_few(monkeypatch):
 
 
 @pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.slow
 def test_the_memory_of_many_blocks_is_estimated_though_a_table_takes_most_of_that_of_few(clips, monkeypatch):
     errors, estimate = [], Scorer.estimate
 

@@ -52,6 +52,7 @@ TRAINING = """
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.slow
 def test_training_on_a_back_end_whose_memory_is_opaque(ranks, tmp_path):
     jobs = [run_script(ranks, tmp_path, TRAINING, BACKEND=name, PYTHONPATH=HELPERS) for name in ("c", "strict")]
     assert not any(job.returncode for job in jobs), [job.stderr for job in jobs]

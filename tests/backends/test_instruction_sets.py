@@ -47,6 +47,10 @@ def instruction_set(request, monkeypatch, tmp_path):
     build([library.fixed_source("pieces.c", None) + f"#if !({check})\n#error not the instruction set\n#endif\n"])
 
 
+def slow(dtype):
+    return pytest.param(dtype, marks=pytest.mark.slow)
+
+
 def all_with_gradients(operands):
     found = []
     for (function, *_), arrays in zip(PROGRAMS, operands):
@@ -56,7 +60,7 @@ def all_with_gradients(operands):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", [mp.float32, mp.float64, mp.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [mp.float32, *map(slow, (mp.float64, mp.bfloat16))], ids=str)
 def test_the_kernels_agree_with_numpy(instruction_set, dtype):
     rng, compiled = np.random.default_rng(0), mp.jit(all_with_gradients)
     operands = [[rng.standard_normal(shape).astype(dtype) for shape in shapes] for _, *shapes in PROGRAMS]

@@ -118,6 +118,7 @@ def test_plan_shows_what_it_found_before_the_script_failed(tmp_path):
     assert "too high" in done.stderr and "got ones, last at job.py:2" in done.stderr and "runpy" not in done.stderr
 
 
+@pytest.mark.slow
 def test_plan_takes_train_py_and_its_flags(tmp_path):
     flags = "--pp", 2, "--tp", 4, "--steps", 2, "--log", "log", "--checkpoint", "saved", "--profile", "trace"
     done = mpipar("plan", ROOT / "train.py", "--ranks", 64, "--html", "plan.html", *flags, cwd=tmp_path)

@@ -279,6 +279,8 @@ def test_a_link_and_permissions_survive_and_a_dry_run_writes_nothing(path):
 
 KILLED = """
 import os, signal
+
+pytestmark = pytest.mark.meshes
 victim, name, count, number = os.environ["KILL"].split()
 real, calls = getattr(os, name), []
 

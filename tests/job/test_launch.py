@@ -87,6 +87,7 @@ def test_bad_settings_are_named_before_anything_starts(tmp_path, name, text, set
     assert job.returncode == 2 and message in job.stderr
 
 
+@pytest.mark.slow
 def test_slurm_runs_a_job_to_its_end_without_requeueing(slurm, one_rank_losses, tmp_path):
     job = submit(slurm, tmp_path, "--steps", 12)
     wait_until(lambda: state(slurm, job) in ("COMPLETED", "FAILED"), lambda: (tmp_path / "out").read_text())
@@ -166,6 +167,7 @@ OWN_HANDLER = "got = []\nsignal.signal(signal.SIGUSR1, lambda *_: got.append(1))
         pytest.param(f"signal_now()\n{OWN_HANDLER}", id="before a handler of its own"),
     ],
 )
+@pytest.mark.slow
 def test_slurm_keeps_a_signal_that_comes_during_start_up(slurm, tmp_path, source):
     (tmp_path / "job.py").write_text(f"{SIGNAL_NOW}{source}\nos.write(1, b'saved;')")
     job = submit(slurm, tmp_path, options=["--ntasks=2", f"--export=ALL,SCRIPT={tmp_path}/job.py"])
@@ -192,6 +194,7 @@ def in_terminal(slurm, folder, command, typed=""):
 
 
 @pytest.mark.parametrize("mpi", ["none", "pmi2"])
+@pytest.mark.slow
 def test_python_runs_alone_in_a_slurm_shell_and_mpirun_does_not(slurm, tmp_path, mpi):
     typed = "python size.py; SLURM_OVERLAP=1 mpirun -n 2 python size.py; exit\n"
     shown = in_terminal(slurm, tmp_path, f"srun -n4 --mpi={mpi} --pty bash --norc", typed)

@@ -41,9 +41,12 @@ ONLY_PLAN = "architecture.md", "collectives.md", "halos.md", "parallelism.md", "
 IN_ONE_PROCESS = (*ONLY_PLAN, "pytorch.md", "autoshard.md")  # slow on many ranks, where their own tests run
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[] if p.name in IN_ONE_PROCESS else [pytest.mark.mpi]) for p in PAGES]
-)
+def case(page):
+    marks = [pytest.mark.mpi] * (page.name not in IN_ONE_PROCESS) + [pytest.mark.slow] * (page.name == "parallelism.md")
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [*map(case, PAGES)])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     if "import torch" in page.read_text():
         pytest.importorskip("transformers.models.llama.modeling_llama")

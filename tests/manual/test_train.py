@@ -67,6 +67,7 @@ def test_runs_that_choose_their_own_layouts_go_on_from_each_other(folder, one_ra
 
 
 @pytest.mark.parametrize("flags", ["--tp 2 --schedule 1f1b", "--dp 2 --schedule zero_bubble --zero 3"])
+@pytest.mark.slow
 def test_a_pipeline_gives_the_losses_of_one_rank(folder, one_rank, flags):
     train(4, folder, "--data", "plain.txt", "--pp", 2, *flags.split())
     assert_same_run(folder / "log", one_rank)
@@ -102,6 +103,7 @@ def test_fine_tuning_uses_the_tokenizer_of_the_model(folder):
     assert len(sample) == 41 and set(sample) <= set(words)
 
 
+@pytest.mark.slow
 def test_a_short_run_of_the_default_model_does_not_magnify_rounding(tmp_path):
     for pieces in 1, 2:
         job = run_job(1, TRAIN, "--steps", 20, "--micro-batches", pieces, "--log", pieces, cwd=tmp_path)

@@ -105,6 +105,7 @@ def test_blocks_that_the_user_wrapped_or_replaced_still_generate():
 
 
 @pytest.mark.parametrize("dtype", [mp.bfloat16, mp.float16])
+@pytest.mark.slow
 def test_a_step_under_autocast_is_near_that_in_float32(dtype):
     model, tokens = llama().eval(), np.array([[1, 2, 3, 4]])
     with mp.no_grad(), mp.autocast(dtype):

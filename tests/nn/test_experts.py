@@ -9,6 +9,8 @@ from oracles import close, distinct, eager, eagerly_and_compiled, kinds, square_
 import mpipar as mp
 from mpipar import Shard, nn
 
+pytestmark = pytest.mark.meshes
+
 BY_EXPERT = {"up": {"y": Shard(0)}, "down": {"y": Shard(0)}}
 BY_TOKEN = {"x": Shard(0), "y": Shard(0)}
 

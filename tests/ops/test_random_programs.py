@@ -3,9 +3,11 @@ from random_programs import check_program
 
 import mpipar as mp
 
+pytestmark = pytest.mark.meshes
+
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in (1, 2))])
 def test_random_programs_agree_with_numpy(batch):
     """Each rank count gets its own 60 programs. All run eagerly, and four in five also through C."""
     first = 1000 * mp.world_size() + 20 * batch

@@ -13,6 +13,8 @@ import mpipar as mp
 from mpipar import Shard
 from mpipar._primitives.attention import attend, positions
 
+pytestmark = pytest.mark.meshes
+
 
 def along_sequence(*arrays):
     return [mp.shard_tensor(array, mp.make_mesh(sp=-1), [Shard(2)]) for array in arrays]

@@ -18,6 +18,7 @@ from mpipar._tensor.tensor import read, wrap
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_a_traced_gpt_step_is_partitioned_again_under_other_layouts():
     mesh, calls = mp.make_mesh(tp=-1), []
     model = mp.parallelize(mp.models.GPT(11, 4, 12, 1, 3, 0.1), mesh)

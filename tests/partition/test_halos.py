@@ -11,6 +11,8 @@ import mpipar as mp
 from mpipar import Shard
 from mpipar._sharding.exchange import exchanges
 
+pytestmark = pytest.mark.meshes
+
 ROW = 4 * 64
 
 

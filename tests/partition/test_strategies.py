@@ -10,6 +10,8 @@ from oracles import close, distinct, finite_difference, kinds
 
 import mpipar as mp
 
+pytestmark = pytest.mark.meshes
+
 
 def two_cuts():
     """Two numbers whose product is the number of ranks."""

@@ -58,6 +58,7 @@ def held_out_loss_in_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)(rows, labels=rows.contiguous()).loss.item()
 
 
+@pytest.mark.slow
 def test_lora_resumes_on_another_mesh_and_is_exported_merged(folder, train):
     train(LORA)
     whole = logged(folder)

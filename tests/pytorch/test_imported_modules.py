@@ -244,6 +244,7 @@ def test_children_methods_and_properties_can_be_used():
     ],
     ids=["lstm", "gru", "encoder"],
 )
+@pytest.mark.slow
 def test_sequence_layers(make, run):
     check_module(make().double(), torch.randn(5, 3, 4).double().requires_grad_(), run=run)
 

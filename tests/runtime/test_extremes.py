@@ -46,6 +46,7 @@ def test_thousands_of_meshes(tmp_path):
     assert (job.returncode, job.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_changing_shapes_take_bounded_memory():
     mesh, sizes = mp.make_mesh(x=-1), itertools.count(1)
 
@@ -60,6 +61,7 @@ def test_changing_shapes_take_bounded_memory():
     assert objects_after(3000) < full + 3000
 
 
+@pytest.mark.slow
 def test_a_graph_of_ten_thousand_operators():
     def deep(x):
         for _ in range(5000):

@@ -83,6 +83,7 @@ CLUSTERS = {
 
 @pytest.mark.parametrize("way", ["messages", "mpi"])
 @pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.slow
 def test_each_element_crosses_to_a_host_once(cluster, way):
     hosts = CLUSTERS[cluster]
     ranks, others = len(hosts), len(set(hosts)) - 1

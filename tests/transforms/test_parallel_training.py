@@ -11,6 +11,8 @@ from oracles import close, distinct, kinds
 import mpipar as mp
 from mpipar import Shard, nn
 
+pytestmark = pytest.mark.meshes
+
 SCHEDULES = ["sequential", "interleave", "gpipe", "1f1b", "zero_bubble"]
 
 
@@ -138,6 +140,7 @@ def test_bad_arguments_are_refused():
         mp.microbatch(mp.sum, 4, combine="sum")(mp.ones(()))
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_any_rank_trains_under_a_memory_cap(tmp_path):
     """Each rank may grow by 120 MiB. Weights and moments take 192 MiB, and gradients 64 more."""
     source = """
