@@ -17,6 +17,8 @@ from safetensors.numpy import load_file, save_file
 import mpipar as mp
 from mpipar.compat import paddle
 
+pytestmark = pytest.mark.meshes
+
 VERSION_1 = STORED / "checkpoint_v1.safetensors"
 
 
@@ -279,8 +281,6 @@ def test_a_link_and_permissions_survive_and_a_dry_run_writes_nothing(path):
 
 KILLED = """
 import os, signal
-
-pytestmark = pytest.mark.meshes
 victim, name, count, number = os.environ["KILL"].split()
 real, calls = getattr(os, name), []
 
