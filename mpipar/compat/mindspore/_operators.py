@@ -41,9 +41,8 @@ def _with_value(index: Callable[..., mp.Tensor]) -> Callable[..., Any]:
     def both(x: Any, *, axis: int = 0, keep_dims: bool = False) -> tuple[mp.Tensor, mp.Tensor]:
         """Of equal values, only the one at the index has a gradient."""
         found = index(x, axis, True).astype(mp.int32)
-        places = mp.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-        share = mp.where(places == found, x, 0).astype(x.dtype)
-        return found if keep_dims else mp.squeeze(found, axis), mp.sum(share, axis, keepdims=keep_dims).astype(x.dtype)
+        value = mp.take_along_axis(x, found, axis)
+        return (found, value) if keep_dims else (mp.squeeze(found, axis), mp.squeeze(value, axis))
 
     return both
 
