@@ -13,8 +13,7 @@ from mpipar._report.text import byte_size, duration, table
 from mpipar._sharding.placements import Placement
 from mpipar._tensor.distribute import shard_tensor
 from mpipar._tensor.mesh import ProcessMesh, mesh_of
-from mpipar._transforms.trees import tree_map
-from mpipar.io._loader import plain_mappings
+from mpipar._transforms.trees import plain_mappings, tree_map
 
 _RUNNERS_UP = 7
 

@@ -14,8 +14,7 @@ from mpipar._tensor.foreign import is_torch_tensor
 from mpipar._tensor.host import as_array
 from mpipar._tensor.tensor import Tensor, wrap
 from mpipar._transforms.jit import traced
-from mpipar._transforms.trees import flatten, unflatten
-from mpipar.io._loader import plain_mappings
+from mpipar._transforms.trees import flatten, plain_mappings, unflatten
 
 
 def is_data(leaf: Any) -> bool:

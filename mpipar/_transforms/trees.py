@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -52,6 +52,15 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each leaf."""
     leaves: list[Any] = []
     return flatten(tree, leaves).unflatten(map(function, leaves))
+
+
+def plain_mappings(batch: Any) -> Any:
+    """Tokenizers return mappings that are no dicts, which `jit` could not take."""
+    if isinstance(batch, Mapping) and not isinstance(batch, dict):
+        batch = dict(batch)
+    if type(batch) is dict:
+        return {key: plain_mappings(field) for key, field in batch.items()}
+    return type(batch)(map(plain_mappings, batch)) if type(batch) in (tuple, list) else batch
 
 
 def is_record(node: Any) -> bool:

@@ -16,7 +16,7 @@ from mpipar._sharding.placements import Placements, Shard
 from mpipar._tensor.host import as_array, holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.tensor import Tensor, read, wrap
-from mpipar._transforms.trees import Structure, flatten, unflatten
+from mpipar._transforms.trees import Structure, flatten, plain_mappings, unflatten
 from mpipar.io._datasets import as_source, describe, unlike
 from mpipar.io._shuffle import shuffled
 from mpipar.io._together import together
@@ -177,15 +177,6 @@ class DataLoader:
             )
             tensors.append(wrap(holding(type, block, digest + index)))
         return unflatten(parts[0].structure, tensors)
-
-
-def plain_mappings(batch: Any) -> Any:
-    """Tokenizers return mappings that are no dicts, which `jit` could not take."""
-    if isinstance(batch, Mapping) and not isinstance(batch, dict):
-        batch = dict(batch)
-    if type(batch) is dict:
-        return {key: plain_mappings(field) for key, field in batch.items()}
-    return type(batch)(map(plain_mappings, batch)) if type(batch) in (tuple, list) else batch
 
 
 def _is_array(x: Any) -> bool:
