@@ -9,7 +9,8 @@ from oracles import close, square_mesh
 import mpipar as mp
 
 torch = pytest.importorskip("torch")
-pytree = torch.utils._pytree
+nn, pytree = torch.nn, torch.utils._pytree
+both_ways = pytest.mark.parametrize("run", [lambda f: f, mp.jit], ids=["eager", "jit"])
 
 
 class Calling(torch.nn.Module):
@@ -23,6 +24,10 @@ class Calling(torch.nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+def chain():
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(inplace=True), nn.Linear(6, 6), nn.Linear(6, 3))
 
 
 def values(x):
