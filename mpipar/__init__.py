@@ -6,20 +6,24 @@ clear error.
 
 import mpipar._ops.dispatch as _dispatch  # noqa: F401  (gives Tensor its NumPy protocols)
 import mpipar._ops.subscripts as _subscripts  # noqa: F401  (and its indexing)
-from mpipar import debug, io, linalg, models, nn, optim, random, testing
+from mpipar import debug, fft, io, linalg, models, nn, optim, random, testing
 from mpipar._auto.choice import Choice
 from mpipar._auto.entry import autoshard
 from mpipar._auto.machine import Machine
 from mpipar._base.dtypes import (
     bfloat16,
     bool_,
+    complex64,
+    complex128,
     float16,
     float32,
     float64,
+    get_default_dtype,
     int8,
     int16,
     int32,
     int64,
+    set_default_dtype,
     uint8,
     uint16,
     uint32,
@@ -42,8 +46,10 @@ from mpipar._ops.activations import dropout, gelu, leaky_relu, log_softmax, relu
 from mpipar._ops.assembly import diff, flip, pad, repeat, roll, split, stack, tile, tril, triu
 from mpipar._ops.attention import attention
 from mpipar._ops.autocast import autocast
+from mpipar._ops.complexes import angle, conj, imag, real
 from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from mpipar._ops.einsum import dot, einsum, outer, tensordot
+from mpipar._ops.floats import copysign, logaddexp, nextafter, signbit, spacing
 from mpipar._ops.indexing import bincount, one_hot, take, take_along_axis
 from mpipar._ops.logic import (
     allclose,
@@ -52,6 +58,8 @@ from mpipar._ops.logic import (
     isfinite,
     isinf,
     isnan,
+    isneginf,
+    isposinf,
     logical_and,
     logical_not,
     logical_or,
@@ -80,6 +88,7 @@ from mpipar._ops.pointwise import (
     greater,
     greater_equal,
     invert,
+    left_shift,
     less,
     less_equal,
     log,
@@ -91,8 +100,11 @@ from mpipar._ops.pointwise import (
     multiply,
     negative,
     not_equal,
+    positive,
     power,
+    reciprocal,
     remainder,
+    right_shift,
     round,
     rsqrt,
     sigmoid,
@@ -103,6 +115,7 @@ from mpipar._ops.pointwise import (
     subtract,
     tan,
     tanh,
+    trunc,
     where,
 )
 from mpipar._ops.pointwise import absolute as abs
@@ -133,13 +146,26 @@ from mpipar._ops.shapes import (
     transpose,
 )
 from mpipar._ops.sorting import argsort, sort, top_k
-from mpipar._ops.trigonometry import arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cosh, sinh
+from mpipar._ops.trigonometry import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cosh,
+    deg2rad,
+    hypot,
+    rad2deg,
+    sinh,
+)
 from mpipar._report.plan import Plan
 from mpipar._report.profile import Profile
 from mpipar._report.profiler import profile
 from mpipar._sharding.collective import Collective, Stage
 from mpipar._sharding.placements import Partial, Placement, Replicate, Shard
-from mpipar._tensor.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
+from mpipar._tensor.creation import arange, asarray, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
 from mpipar._tensor.distribute import from_local, reshard, shard_tensor, tensor
 from mpipar._tensor.mesh import ProcessMesh, make_mesh
 from mpipar._tensor.state import assign
@@ -150,10 +176,12 @@ from mpipar._torch.entry import from_torch, to_torch
 from mpipar._transforms.control import cond, scan, while_loop
 from mpipar._transforms.custom_vjp import custom_vjp
 from mpipar._transforms.gradients import grad, no_grad, recompute, value_and_grad, vjp
+from mpipar._transforms.jacobians import hessian, jacfwd, jacrev, jvp
 from mpipar._transforms.jit import jit
 from mpipar._transforms.local_map import local_map
 from mpipar._transforms.microbatch import microbatch
 from mpipar._transforms.tracing import dry_run
+from mpipar._transforms.vmap import vmap
 from mpipar.io._checkpoint import load, save
 from mpipar.io._errors import FileError, FormatError
 from mpipar.nn._parallelize import parallelize, shard_parameters
@@ -163,25 +191,28 @@ __all__ = [
     "GradientError", "IndexingError", "Machine", "MismatchError", "Operator", "Partial", "Placement", "Plan",
     "ProcessMesh", "Profile", "Replicate", "ShapeError", "Shard", "ShardingError", "Stage", "Tensor", "TraceError",
     "__version__", "abs", "absolute", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "add", "all",
-    "allclose", "any", "arange", "argmax", "argmin", "argsort", "array_equal", "assign", "astype", "attention",
-    "autocast", "autoshard", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
-    "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to",
-    "ceil", "clip", "concatenate", "cond", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "cos", "cross_entropy", "cumsum", "custom_vjp", "debug", "diff", "divide", "dot", "dropout",
-    "dry_run", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatten", "flip", "float16", "float32",
-    "float64", "floor", "floor_divide", "forbid_collectives", "from_local", "from_torch", "full", "full_like", "gelu",
-    "grad", "greater", "greater_equal", "group_norm", "grouped_matmul", "init", "int16", "int32", "int64", "int8",
-    "interpolate", "invert", "io", "isclose", "isfinite", "isinf", "isnan", "jit", "l1_loss", "l2_normalize",
-    "layer_norm", "leaky_relu", "less", "less_equal", "linalg", "load", "local_map", "log", "log10", "log1p", "log2",
-    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "make_mesh", "matmul", "max",
-    "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "microbatch", "min", "minimum", "models", "moveaxis",
-    "mse_loss", "multiply", "negative", "nll_loss", "nn", "no_grad", "not_equal", "one_hot", "ones", "ones_like",
-    "optim", "outer", "pad", "parallelize", "power", "print", "prod", "profile", "random", "rank", "ravel", "recompute",
-    "record_collectives", "relu", "remainder", "repeat", "reshape", "reshard", "rms_norm", "roll", "round", "rsqrt",
-    "save", "scan", "shard_parameters", "shard_tensor", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sort",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tensor", "tensordot", "testing", "tile", "to_torch", "top_k", "transpose", "tril", "triu", "uint16",
-    "uint32", "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp", "where", "while_loop", "world_size",
-    "zeros", "zeros_like",
-    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cosh", "sinh",
+    "allclose", "angle", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "argmax", "argmin", "argsort", "array_equal", "asarray", "assign", "astype", "attention", "autocast", "autoshard",
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16", "binary_cross_entropy_with_logits",
+    "bincount", "bitwise_and", "bitwise_or", "bitwise_xor", "bool_", "broadcast_to", "ceil", "clip", "complex128",
+    "complex64", "concatenate", "cond", "conj", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "copysign", "cos", "cosh", "cross_entropy", "cumsum", "custom_vjp", "debug", "deg2rad", "diff",
+    "divide", "dot", "dropout", "dry_run", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "fft",
+    "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide", "forbid_collectives", "from_local",
+    "from_torch", "full", "full_like", "gelu", "get_default_dtype", "grad", "greater", "greater_equal", "group_norm",
+    "grouped_matmul", "hessian", "hypot", "imag", "init", "int16", "int32", "int64", "int8", "interpolate", "invert",
+    "io", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "jacfwd", "jacrev", "jit", "jvp", "l1_loss",
+    "l2_normalize", "layer_norm", "leaky_relu", "left_shift", "less", "less_equal", "linalg", "linspace", "load",
+    "local_map", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "make_mesh", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
+    "maximum", "mean", "microbatch", "min", "minimum", "models", "moveaxis", "mse_loss", "multiply", "negative",
+    "nextafter", "nll_loss", "nn", "no_grad", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad",
+    "parallelize", "positive", "power", "print", "prod", "profile", "rad2deg", "random", "rank", "ravel", "real",
+    "reciprocal", "recompute", "record_collectives", "relu", "remainder", "repeat", "reshape", "reshard", "right_shift",
+    "rms_norm", "roll", "round", "rsqrt", "save", "scan", "set_default_dtype", "shard_parameters", "shard_tensor",
+    "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus", "sort", "spacing", "split", "sqrt",
+    "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensor", "tensordot", "testing", "tile", "to_torch", "top_k", "transpose", "tril", "triu", "trunc", "uint16",
+    "uint32", "uint64", "uint8", "value_and_grad", "var", "visualize", "vjp", "vmap", "where", "while_loop",
+    "world_size", "zeros", "zeros_like",
 ]  # fmt: skip

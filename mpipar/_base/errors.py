@@ -1,5 +1,7 @@
 """Every error that mpipar raises derives from Error and from the built-in that fits."""
 
+import numpy as np
+
 
 class Error(Exception):
     """Base class of mpipar's errors."""
@@ -31,6 +33,10 @@ class TraceError(Error, TypeError):
 
 class GradientError(Error, RuntimeError):
     """A gradient was asked for that does not exist."""
+
+
+class LinAlgError(Error, np.linalg.LinAlgError):
+    """A matrix is singular, is not positive definite, or keeps LAPACK from converging."""
 
 
 class MismatchError(Error, RuntimeError):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from mpipar._base.dtypes import get_default_dtype
 from mpipar._machine.cost import NOMINAL, CostModel
 from mpipar._sharding.grid import Grid
 from mpipar._sharding.network import Network
@@ -43,6 +44,8 @@ class Engine:
     """Whether results are nodes without data."""
     names_operators = False
     """Whether public operators note their name in `now.operator`."""
+    ignores_layouts = False
+    """Whether every result is taken to be whole, as in the example that `vmap` traces."""
     differentiated = False
     """Whether `backward` has been called under it."""
     invents_data = False
@@ -52,6 +55,8 @@ class Engine:
     grid: Grid
     """All the ranks."""
     rank: int
+    threads = 1
+    """How many each rank computes with."""
     network = Network()
     """Of a root: where its ranks are."""
     machine: CostModel = NOMINAL
@@ -122,6 +127,8 @@ class Context(threading.local):
     """Inside an optimizer's update, the dict of the tensors that `+=` and its kin write to."""
     warns = True
     """Whether the layouts are those that will be used, so that waste is worth a warning."""
+    linearizes = False
+    """Whether a backward pass is made only to be transposed, so that its values do not matter."""
     salt = 0
     operator: str | None = None
     forward: Any = None
@@ -144,7 +151,7 @@ def setting(**values: Any) -> Iterator[None]:
 
 def call_mode() -> tuple[Any, ...]:
     """The settings that a trace is valid for."""
-    return now.taping, now.stage, now.autocast
+    return now.taping, now.stage, now.autocast, get_default_dtype()
 
 
 def home_grid() -> Grid:

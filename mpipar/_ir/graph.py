@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mpipar._base import dtypes
 from mpipar._base.errors import DTypeError
 from mpipar._ir.context import Engine, Origin, now
 from mpipar._sharding.grid import Grid
@@ -196,6 +197,8 @@ def constant(number: Any, dtype: np.dtype) -> Value:
     is_plain = type(number) in (int, float)  # NumPy 1 would wrap these around, and NumPy 2 refuses them
     if is_plain and dtype.kind in "iu" and not np.iinfo(dtype).min - 1 < number < np.iinfo(dtype).max + 1:
         raise DTypeError(f"{dtype} cannot hold {number}; convert the tensor with .astype")
+    if not is_plain:
+        dtypes.check_cast(np.asarray(number).dtype, dtype)
     with np.errstate(over="ignore"):
         data = np.array(number, dtype)
     value = Value(_scalar_type(now.engine.grid, dtype), data)

@@ -98,6 +98,8 @@ class Primitive:
     """Whether an element costs more to compute than to load."""
     may_fail: bool = False
     """Whether it raises for some values. A plan runs it before any write, even if nothing uses it."""
+    takes_complex: bool = True
+    """Whether its operands may be complex. Their cotangents then follow PyTorch: conjugate derivatives multiply."""
     has_several_results: bool = False
     """Whether a call, and `evaluate`, give a tuple."""
 
@@ -125,7 +127,7 @@ class Op(metaclass=Interned):
         self.communicates = self.leg is not None and self.leg.kind != LOCAL
         self.is_identity = self.kind is Kind.IDENTITY
         self.is_view = primitive.view is not None and not self.communicates
-        self.differentiable = primitive.gradient is not None and any(t.dtype in dtypes.FLOATS for t in types)
+        self.differentiable = primitive.gradient is not None and any(t.dtype in dtypes.INEXACT for t in types)
         self.has_half_operands = any(t.dtype in dtypes.HALVES for t in operands)
         plain = [(key, _canonical(value)) for key, value in params if not callable(value)]
         self.digest = hash((text_digest(f"{primitive.name}{plain}"), *(t.digest for t in types + operands)))

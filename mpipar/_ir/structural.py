@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mpipar._base.errors import GradientError
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import ZEROS, Block, Kind, Op, Primitive
 from mpipar._sharding.layout import Shape
@@ -51,6 +52,14 @@ custom_gradient = Primitive(
     Kind.IDENTITY,
     has_several_results=True,
 )
+
+
+def _refuse_gradient(*_: Any, **__: Any) -> Any:
+    raise GradientError("inside vmap, the pullback of a vjp from outside has no gradient; call vjp inside too")
+
+
+# Stands for the backward pass of a tape from outside, in the example that `vmap` traces. It never runs.
+tape_walk = Primitive("tape_walk", None, None, _refuse_gradient, has_several_results=True)
 
 
 def _gradient_of_call(index: int, g: Value, result: Value, _: Value, *operands: Value, call: Op) -> Value | None:

@@ -27,21 +27,21 @@ def relu(x: Operand) -> Tensor:
 
 
 @operator
-@widening()
+@widening(real=True)
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, else `negative_slope * x`."""
     return where(x > 0, x, x * negative_slope)
 
 
 @operator
-@widening()
+@widening(real=True)
 def silu(x: Operand) -> Tensor:
     """`x * sigmoid(x)`."""
     return x * sigmoid(x)
 
 
 @operator
-@widening()
+@widening(real=True)
 def softplus(x: Operand) -> Tensor:
     """`log(1 + exp(x))`, without its overflow."""
     return with_rule(lambda x: relu(x) + log1p(exp(-absolute(x))), lambda g, _, x: [g * sigmoid(x)], x)
@@ -57,7 +57,7 @@ def _gelu_gradient(g: Tensor, result: Tensor, x: Tensor) -> list[Tensor]:
 
 
 @operator
-@widening()
+@widening(real=True)
 def gelu(x: Operand, approximate: Any = "tanh") -> Tensor:
     """GELU in its tanh form, or exactly with `approximate="none"`."""
     if approximate not in ("tanh", "none", True, False):
@@ -74,7 +74,7 @@ def shifted(x: Tensor, axis: Axis) -> Tensor:
 
 
 @operator
-@widening()
+@widening(real=True)
 def softmax(x: Operand, axis: Axis = -1) -> Tensor:
     """Exponentials that sum to 1 along `axis`, which may be cut."""
 
@@ -102,7 +102,7 @@ def _softmax_gradient(axis: Axis, g: Tensor, weights: Tensor, x: Tensor) -> list
 
 
 @operator
-@widening()
+@widening(real=True)
 def log_softmax(x: Operand, axis: Axis = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     x = shifted(x, axis)

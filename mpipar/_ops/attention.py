@@ -105,7 +105,7 @@ def _shape_of_scores(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
         ) from None
 
 
-@widening(3)
+@widening(3, real=True)
 def _attention(
     q: Tensor,
     k: Tensor,

@@ -20,13 +20,27 @@ def isnan(x: Operand) -> Tensor:
 @operator
 def isinf(x: Operand) -> Tensor:
     """Whether each element is infinite."""
-    return absolute(x) == math.inf
+    x = as_tensor(x)
+    return isinf(x.real) | isinf(x.imag) if x.dtype in dtypes.COMPLEX else absolute(x) == math.inf
+
+
+@operator
+def isposinf(x: Operand) -> Tensor:
+    """Whether each element is plus infinity."""
+    return as_tensor(x) >= math.inf
+
+
+@operator
+def isneginf(x: Operand) -> Tensor:
+    """Whether each element is minus infinity."""
+    return as_tensor(x) <= -math.inf
 
 
 @operator
 def isfinite(x: Operand) -> Tensor:
     """Whether each element is neither infinite nor NaN."""
-    return absolute(x) < math.inf
+    x = as_tensor(x)
+    return isfinite(x.real) & isfinite(x.imag) if x.dtype in dtypes.COMPLEX else absolute(x) < math.inf
 
 
 @operator
@@ -57,7 +71,7 @@ def logical_not(x: Operand) -> Tensor:
 def isclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `abs(x - y) <= atol + rtol * abs(y)`. An infinity is close only to itself."""
     x, y = map(wrap, for_comparison(x, y))
-    if x.dtype not in dtypes.FLOATS:
+    if x.dtype not in dtypes.INEXACT:
         # float64 rounds integers above 2**53, while their difference in int64 is exact unless it is huge.
         exact = absolute(x.astype(dtypes.int64) - y.astype(dtypes.int64))
         x, y = x.astype(dtypes.float64), y.astype(dtypes.float64)

@@ -26,7 +26,7 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
 
 
 @operator
-@widening(stays_wide=True)
+@widening(stays_wide=True, real=True)
 def cross_entropy(
     logits: Operand,
     labels: Operand,
@@ -58,7 +58,7 @@ def cross_entropy(
 
 
 @operator
-@widening(stays_wide=True)
+@widening(stays_wide=True, real=True)
 def nll_loss(
     log_probabilities: Operand,
     labels: Operand,
@@ -120,7 +120,7 @@ def _check_targets(x: Tensor, y: Tensor) -> None:
 
 
 @operator
-@widening(2, stays_wide=True)
+@widening(2, stays_wide=True, real=True)
 def mse_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> Tensor:
     """The squared differences: their `"mean"`, their `"sum"`, or with `"none"` each of them."""
     _check_targets(predictions, targets)
@@ -128,7 +128,7 @@ def mse_loss(predictions: Operand, targets: Operand, reduction: str = "mean") ->
 
 
 @operator
-@widening(2, stays_wide=True)
+@widening(2, stays_wide=True, real=True)
 def l1_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> Tensor:
     """The absolute differences, reduced as in `mse_loss`."""
     _check_targets(predictions, targets)
@@ -136,7 +136,7 @@ def l1_loss(predictions: Operand, targets: Operand, reduction: str = "mean") -> 
 
 
 @operator
-@widening(2, stays_wide=True)
+@widening(2, stays_wide=True, real=True)
 def binary_cross_entropy_with_logits(
     logits: Operand, targets: Operand, weight: Operand = None, pos_weight: Operand = None, reduction: str = "mean"
 ) -> Tensor:

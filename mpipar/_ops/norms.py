@@ -1,6 +1,5 @@
 """Normalisations. They are compositions, so the dims that they reduce may be cut."""
 
-import math
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
@@ -9,11 +8,11 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops import reductions
 from mpipar._ops.operator import operator
-from mpipar._ops.pointwise import absolute, maximum, rsqrt, where
+from mpipar._ops.pointwise import maximum, rsqrt
 from mpipar._ops.shapes import broadcast_to, reshaped
 from mpipar._ops.widening import widening
 from mpipar._partition.layouts import settled, settled_together
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_integer, as_tensor
+from mpipar._tensor.operands import Axis, Operand, as_integer, as_tensor
 from mpipar._tensor.state import assign_all
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.gradients import with_rule
@@ -110,7 +109,7 @@ def layer_norm(x: Operand, scale: Operand = None, shift: Operand = None, eps: fl
     return _layer_norm(x, scale, shift, axes, eps)
 
 
-@widening(promoting=2, stays_wide=True)
+@widening(promoting=2, stays_wide=True, real=True)
 def _layer_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, axes: Axis, eps: float) -> Tensor:
     return _affine(_standardized(x, _along(axes), eps), scale, shift)
 
@@ -123,7 +122,7 @@ def rms_norm(x: Operand, scale: Operand = None, eps: float = 1e-6) -> Tensor:
     return _rms_norm(x, scale, axes, eps)
 
 
-@widening(promoting=1, stays_wide=True)
+@widening(promoting=1, stays_wide=True, real=True)
 def _rms_norm(x: Tensor, scale: Tensor | None, axes: Axis, eps: float) -> Tensor:
     return _affine(x * rsqrt((x * x).mean(axes, keepdims=True) + eps), scale, None)
 
@@ -148,7 +147,7 @@ def group_norm(x: Operand, num_groups: int, weight: Operand = None, bias: Operan
     return _group_norm(x, affine[0], affine[1], groups, eps)
 
 
-@widening(promoting=2, stays_wide=True)
+@widening(promoting=2, stays_wide=True, real=True)
 def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
     batch, channels, *lengths = x.shape
     grouped, per_channel = (batch, groups, channels // groups), (channels, *(1 for _ in lengths))
@@ -164,7 +163,7 @@ def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: i
 
 
 @operator
-@widening(stays_wide=True)
+@widening(stays_wide=True, real=True)
 def l2_normalize(x: Operand, axis: Axis = -1, eps: float = 1e-12) -> Tensor:
     """`x / sqrt(max(sum(x * x), eps))` along `axis`."""
     return x * rsqrt(maximum((x * x).sum(axis, keepdims=True), eps))
@@ -206,7 +205,7 @@ def batch_norm(
     return result
 
 
-@widening(stays_wide=True)
+@widening(stays_wide=True, real=True)
 def _batch_norm(
     x: Tensor, scale: Operand, shift: Operand, eps: float, running: list[Tensor], training: bool, momentum: float
 ) -> tuple[Tensor, ...]:
@@ -236,36 +235,3 @@ def _batch_norm(
         raise ShapeError(f"a running variance needs 2 values for each channel, which {x.shape} lacks; use eval mode")
     result = _batch_normalized(x, scale, shift, axes, eps, update)
     return result, *moved
-
-
-@operator
-@widening(stays_wide=True)
-def norm(x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """A norm of vectors along one axis, or of matrices along two; by default the Euclidean norm of all elements.
-
-    Vectors take any number as `ord`. Matrices take `"fro"`, 1, -1, inf and -inf. At zero, the gradient is 0.
-    """
-    axes = as_axes(axis, x.ndim)
-    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
-        raise ShapeError(f"this norm runs along one axis or two, not {len(axes)}; pass axis=, or flatten {x.shape}")
-    if ord is None or (len(axes), ord) in ((1, 2), (2, "fro")):
-        result = reductions.root((x * x).sum(axes, keepdims=True))
-    elif len(axes) == 1 and not isinstance(ord, str):
-        result = _vector_norm(absolute(x), ord, axes[0])
-    elif len(axes) == 2 and not isinstance(ord, str) and abs(ord) in (1, math.inf):
-        summed, other = axes if abs(ord) == 1 else axes[::-1]
-        result = _vector_norm(absolute(x).sum(summed, keepdims=True), math.copysign(math.inf, ord), other)
-    else:
-        raise ArgumentError(f"vectors take a number as ord, and matrices 'fro', 1, -1, inf or -inf, but not {ord!r}")
-    return result if keepdims else result.squeeze(axes)
-
-
-def _vector_norm(sizes: Tensor, ord: float, axis: int) -> Tensor:
-    if ord == -math.inf:
-        return sizes.min(axis, keepdims=True)
-    if ord == math.inf and sizes.shape[axis]:
-        return sizes.max(axis, keepdims=True)
-    if ord in (0, 1, math.inf):
-        return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(axis, keepdims=True)
-    total = (sizes**ord).sum(axis, keepdims=True)
-    return where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))

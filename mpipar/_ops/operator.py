@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from functools import update_wrapper
+from functools import update_wrapper, wraps
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from mpipar._base.errors import ArgumentError
@@ -77,3 +77,18 @@ def operator(function: Callable[Arguments, Result]) -> Operator[Arguments, Resul
     """Declare a public operator. Tensor's methods find it by its name."""
     declared = OPERATORS[function.__name__] = Operator(function)
     return declared
+
+
+def operator_in(module: str) -> Callable[[Callable[Arguments, Result]], Operator[Arguments, Result]]:
+    """`operator` for a name in `mp.fft` or `mp.linalg`, which is listed as `fft.rfft`. `autocast` leaves it alone."""
+
+    def declare(function: Callable[Arguments, Result]) -> Operator[Arguments, Result]:
+        @wraps(function)
+        def exact(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with setting(autocast=None):
+                return function(*args, **kwargs)
+
+        declared = OPERATORS[f"{module}.{function.__name__}"] = Operator(exact)
+        return declared
+
+    return declare

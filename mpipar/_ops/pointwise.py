@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.dtypes import FLOATS, SUPPORTED
+from mpipar._base.dtypes import COMPLEX, FLOATS, INEXACT, INTEGERS, SUPPORTED
 from mpipar._base.errors import DTypeError
 from mpipar._ir.graph import Value
 from mpipar._ir.primitive import Primitive
@@ -22,6 +22,7 @@ from mpipar._tensor.operands import (
     as_integer,
     as_tensor,
     as_value,
+    check_device,
     common_dtype,
     converted,
     for_comparison,
@@ -29,21 +30,24 @@ from mpipar._tensor.operands import (
     promoted,
     would_round,
 )
+from mpipar._tensor.registry import OPERATORS
 from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._tensor.varying import Varying
 
 _NUMBERS = SUPPORTED - {dtypes.bool_}
-_BITS = SUPPORTED - FLOATS
+_REALS = _NUMBERS - COMPLEX
+_BITS = SUPPORTED - INEXACT
 _COMPARISONS = e.equal, e.less, e.less_equal
 _LARGEST_PENDING_FACTOR = 2**24
 """Loss scales stay within this, so a training step reduces no sum early."""
 DTypes = frozenset[np.dtype]
 
 
-def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
-    """If only floats are `allowed`, other operands become float32."""
+def applied(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
+    """An element-wise primitive on any operands. If no integers are `allowed`, they become the default float."""
     if primitive in _COMPARISONS:
         return wrap(_compare(primitive, *for_comparison(*operands)))
-    items, dtype = common_dtype(operands, floating=allowed is FLOATS)
+    items, dtype = common_dtype(operands, floating=allowed is FLOATS or allowed is INEXACT)
     if dtype not in allowed:
         raise DTypeError(f"{primitive.name} does not take {dtype}; convert the operands with .astype")
     if would_round(items, dtype):
@@ -57,14 +61,14 @@ def _apply(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor:
 @cache
 def _in_float32(primitive: Primitive) -> Callable[..., Tensor]:
     """The primitive for half precision beside a scalar or an integer tensor, which must not be rounded to it."""
-    return widening(None, name=primitive.name)(partial(_apply, primitive, FLOATS))
+    return widening(None, name=primitive.name)(partial(applied, primitive, FLOATS))
 
 
 def _may_overflow(primitive: Primitive, factor: Value) -> bool:
     """Whether `factor` is a constant that could make the addends of a pending sum overflow where their sum does not."""
-    if not factor.is_constant or factor.data is None or factor.dtype not in FLOATS:
+    if not factor.is_constant or factor.data is None or factor.dtype not in INEXACT:
         return False
-    size, limit = abs(float(factor.data)), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
+    size, limit = abs(complex(factor.data)), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
     return not (size * limit >= 1 if primitive is e.divide else size <= limit)
 
 
@@ -81,54 +85,59 @@ def _declare(function: Callable[..., Tensor], name: str, doc: str) -> Operator[.
     return operator(function)
 
 
-def _unary(primitive: Primitive, doc: str, allowed: DTypes = FLOATS, name: str = "") -> Operator[..., Tensor]:
-    return _declare(lambda x: _apply(primitive, allowed, x), name or primitive.name, doc)
+def unary(primitive: Primitive, doc: str, allowed: DTypes = INEXACT, name: str = "") -> Operator[..., Tensor]:
+    """Declare the operator of an element-wise primitive that has one operand."""
+    return _declare(lambda x: applied(primitive, allowed, x), name or primitive.name, doc)
 
 
-def _binary(primitive: Primitive, doc: str, allowed: DTypes = SUPPORTED) -> Operator[..., Tensor]:
+def binary(primitive: Primitive, doc: str, allowed: DTypes = SUPPORTED) -> Operator[..., Tensor]:
+    """The same for two."""
+
     def function(x: Operand, y: Operand) -> Tensor:
         if isinstance(x, Tensor) and isinstance(y, Tensor):  # the common case, in which nothing is converted
             values = read(x), read(y)
             if values[0].type.dtype is values[1].type.dtype and values[0].type.dtype in allowed:
                 return wrap(apply(primitive, values))
-        return _apply(primitive, allowed, x, y)
+        return applied(primitive, allowed, x, y)
 
     return _declare(function, primitive.name, doc)
 
 
-add = _binary(e.add, "`x + y`.")
-subtract = _binary(e.subtract, "`x - y`.", _NUMBERS)
-multiply = _binary(e.multiply, "`x * y`.")
-divide = _binary(e.divide, "`x / y`, as floats.", FLOATS)
-floor_divide = _binary(e.floor_divide, "`x // y`.", _NUMBERS)
-remainder = _binary(e.remainder, "`x % y`, with the sign of `y`.", _NUMBERS)
-maximum = _binary(e.maximum, "The larger of `x` and `y`; NaN if either is. A tie shares the gradient.")
-minimum = _binary(e.minimum, "The smaller of `x` and `y`; NaN if either is. A tie shares the gradient.")
-equal = _binary(e.equal, "`x == y`.")
-less = _binary(e.less, "`x < y`.")
-less_equal = _binary(e.less_equal, "`x <= y`.")
-bitwise_and = _binary(e.bitwise_and, "`x & y`.", _BITS)
-bitwise_or = _binary(e.bitwise_or, "`x | y`.", _BITS)
-bitwise_xor = _binary(e.bitwise_xor, "`x ^ y`.", _BITS)
+add = binary(e.add, "`x + y`.")
+subtract = binary(e.subtract, "`x - y`.", _NUMBERS)
+multiply = binary(e.multiply, "`x * y`.")
+divide = binary(e.divide, "`x / y`, as floats.", INEXACT)
+floor_divide = binary(e.floor_divide, "`x // y`.", _REALS)
+remainder = binary(e.remainder, "`x % y`, with the sign of `y`.", _REALS)
+maximum = binary(e.maximum, "The larger of `x` and `y`; NaN if either is. A tie shares the gradient.")
+minimum = binary(e.minimum, "The smaller of `x` and `y`; NaN if either is. A tie shares the gradient.")
+equal = binary(e.equal, "`x == y`.")
+less = binary(e.less, "`x < y`.")
+less_equal = binary(e.less_equal, "`x <= y`.")
+bitwise_and = binary(e.bitwise_and, "`x & y`.", _BITS)
+bitwise_or = binary(e.bitwise_or, "`x | y`.", _BITS)
+bitwise_xor = binary(e.bitwise_xor, "`x ^ y`.", _BITS)
+left_shift = binary(e.left_shift, "`x << y`.", INTEGERS)
+right_shift = binary(e.right_shift, "`x >> y`, which keeps the sign.", INTEGERS)
 
-negative = _unary(e.negative, "`-x`.", _NUMBERS)
-sign = _unary(e.sign, "-1, 0 or 1.", _NUMBERS)
-exp = _unary(e.exp, "e to the power of `x`.")
-expm1 = _unary(e.expm1, "`exp(x) - 1`, exact for small `x`.")
-log = _unary(e.log, "The natural logarithm.")
-log1p = _unary(e.log1p, "`log(1 + x)`, exact for small `x`.")
-sqrt = _unary(e.sqrt, "The square root.")
-tanh = _unary(e.tanh, "The hyperbolic tangent.")
-sigmoid = _unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
-sin = _unary(e.sin, "The sine.")
-cos = _unary(e.cos, "The cosine.")
-erf = _unary(e.erf, "The error function.")
-log2 = _unary(e.log2, "The logarithm to base 2.")
-log10 = _unary(e.log10, "The logarithm to base 10.")
+negative = unary(e.negative, "`-x`.", _NUMBERS)
+exp = unary(e.exp, "e to the power of `x`.")
+expm1 = unary(e.expm1, "`exp(x) - 1`, exact for small `x`.")
+log = unary(e.log, "The natural logarithm.")
+log1p = unary(e.log1p, "`log(1 + x)`, exact for small `x`.")
+sqrt = unary(e.sqrt, "The square root.")
+tanh = unary(e.tanh, "The hyperbolic tangent.")
+sigmoid = unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
+sin = unary(e.sin, "The sine.")
+cos = unary(e.cos, "The cosine.")
+tan = unary(e.tan, "The tangent.")
+erf = unary(e.erf, "The error function.", FLOATS)
+log2 = unary(e.log2, "The logarithm to base 2.")
+log10 = unary(e.log10, "The logarithm to base 10.")
 
 
 # These vectorise, and pow does not.
-_SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
+_SIMPLE_POWERS: dict[complex, Callable[[Value], Value]] = {
     -1: lambda x: e.divide(1, x),
     0.5: e.sqrt,
     1: lambda x: x,
@@ -138,24 +147,25 @@ _SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
 
 
 @operator
-def astype(x: Operand, dtype: Any) -> Tensor:
-    """`x` converted to `dtype`."""
+def astype(x: Operand, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
+    """`x` converted to `dtype`. Tensors do not change, so `copy` makes no difference."""
+    check_device(device)
     return wrap(as_value(x, dtypes.as_dtype(dtype)))
 
 
 @operator
 def power(x: Operand, y: Operand) -> Tensor:
     """`x ** y`."""
-    return _power(x, y, number=y if is_scalar(y) else None)
+    return _power(x, y, number=y if is_scalar(y) and type(y) is not Varying else None)
 
 
 @widening(2, floating=False)
 def _power(x: Tensor, y: Tensor, number: float | None) -> Tensor:
     """`number` is the exponent, if that was given as a scalar."""
-    if x.dtype not in FLOATS and (x.dtype == dtypes.bool_ or (number is not None and number < 0)):
+    if x.dtype not in INEXACT and (x.dtype == dtypes.bool_ or (number is not None and number < 0)):
         raise DTypeError(f"{x.dtype} cannot be raised to this power; convert it with .astype(mp.float32)")
-    if x.dtype in FLOATS and number is not None and float(number) in _SIMPLE_POWERS:
-        return wrap(_SIMPLE_POWERS[float(number)](read(x)))
+    if x.dtype in INEXACT and number is not None and complex(number) in _SIMPLE_POWERS:
+        return wrap(_SIMPLE_POWERS[complex(number)](read(x)))
     return wrap(e.power(read(x), read(y)))
 
 
@@ -174,16 +184,30 @@ def rsqrt(x: Operand) -> Tensor:
 
 
 @operator
-@widening()
-def tan(x: Operand) -> Tensor:
-    """The tangent."""
-    return sin(x) / cos(x)
+def positive(x: Operand) -> Tensor:
+    """`+x`."""
+    return wrap(as_value(x))
+
+
+@operator
+def reciprocal(x: Operand) -> Tensor:
+    """`1 / x`, as floats."""
+    return divide(1, x)
+
+
+@operator
+def sign(x: Operand) -> Tensor:
+    """-1, 0 or 1; of a complex number, `x / abs(x)`."""
+    x = as_tensor(x)
+    return x / where(x == 0, 1, absolute(x)) if x.dtype in COMPLEX else applied(e.sign, _NUMBERS, x)
 
 
 @operator
 def absolute(x: Operand) -> Tensor:
     """`abs(x)`."""
     value = as_value(x)
+    if value.dtype in COMPLEX:
+        return wrap(e.hypot(e.real(value), e.imag(value)))
     if value.dtype.kind == "i":
         return wrap(e.maximum(value, e.negative(value)))
     return wrap(e.absolute(value) if value.dtype in FLOATS else value)
@@ -193,20 +217,29 @@ def absolute(x: Operand) -> Tensor:
 def floor(x: Operand) -> Tensor:
     """The largest whole number that is not above `x`."""
     value = as_value(x)
-    return wrap(e.floor(value) if value.dtype in FLOATS else value)
+    return applied(e.floor, FLOATS, wrap(value)) if value.dtype in INEXACT else wrap(value)
 
 
 @operator
 def ceil(x: Operand) -> Tensor:
     """The smallest whole number that is not below `x`."""
     x = as_tensor(x)
-    return -floor(-x) if x.dtype in FLOATS else x
+    return -floor(-x) if x.dtype in INEXACT else x
+
+
+@operator
+def trunc(x: Operand) -> Tensor:
+    """The nearest whole number on the way to 0."""
+    x = as_tensor(x)
+    return where(x < 0, ceil(x), floor(x))
 
 
 @operator
 def round(x: Operand, decimals: int = 0) -> Tensor:
     """`x` rounded to `decimals` places, which may be negative. Halves go to the even neighbour."""
     x, decimals = as_tensor(x), as_integer(decimals, "decimals")
+    if x.dtype in COMPLEX:
+        return wrap(e.from_parts(*(read(_round(part, decimals)) for part in (x.real, x.imag))))
     if x.dtype in FLOATS:
         return _round(x, decimals)
     return x if decimals >= 0 else _round(x.astype(dtypes.float64), decimals).astype(x.dtype)
@@ -241,12 +274,14 @@ def greater_equal(x: Operand, y: Operand) -> Tensor:
 def invert(x: Operand) -> Tensor:
     """`~x`."""
     x = as_tensor(x)
-    return bitwise_xor(x, 0 if x.dtype in FLOATS else ~np.zeros((), x.dtype))
+    return bitwise_xor(x, 0 if x.dtype in INEXACT else ~np.zeros((), x.dtype))
 
 
 @operator
-def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
-    """`x` where `condition` holds, else `y`."""
+def where(condition: Operand, x: Operand = None, y: Operand = None) -> Tensor:
+    """`x` where `condition` holds, else `y`. Without the two, `nonzero(condition)`."""
+    if x is None and y is None:
+        return OPERATORS["nonzero"](condition)
     return wrap(apply(e.where, [converted(as_value(condition), dtypes.bool_), *promoted(x, y)]))
 
 

@@ -33,7 +33,7 @@ def seed(n: int) -> None:
 def _type(
     shape: Any, dtype: Any, allowed: frozenset[np.dtype], mesh: ProcessMesh | None, placements: Any
 ) -> TensorType:
-    shape, dtype = as_shape(shape), dtypes.as_dtype(dtype)
+    shape, dtype = as_shape(shape), dtypes.or_default(dtype)
     if dtype not in allowed:
         raise DTypeError(f"this draw gives {'floats' if allowed is dtypes.FLOATS else 'integers'}, not {dtype}")
     return TensorType(shape, dtype, layout_from(mesh, placements, len(shape)))
@@ -43,7 +43,7 @@ def normal(
     shape: Any,
     mean: float = 0.0,
     std: float = 1.0,
-    dtype: Any = dtypes.float32,
+    dtype: Any = None,
     *,
     mesh: ProcessMesh | None = None,
     placements: Placements | None = None,
@@ -57,7 +57,7 @@ def uniform(
     shape: Any,
     low: float = 0.0,
     high: float = 1.0,
-    dtype: Any = dtypes.float32,
+    dtype: Any = None,
     *,
     mesh: ProcessMesh | None = None,
     placements: Placements | None = None,

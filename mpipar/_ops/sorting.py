@@ -2,31 +2,47 @@
 
 from mpipar._base.errors import ShapeError
 from mpipar._ops.operator import operator
-from mpipar._ops.shapes import along_or_flat, whole_along
+from mpipar._ops.shapes import along_or_flat
+from mpipar._partition import sorting
 from mpipar._partition.decompositions import best_entries
-from mpipar._primitives import ordering
-from mpipar._primitives.indexing import gather
+from mpipar._partition.layouts import cut_only_along
 from mpipar._tensor.operands import Operand, as_axis, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._transforms.gradients import with_rule
 
 
-def _picked(x: Tensor, order: Tensor, axis: int) -> Tensor:
-    return wrap(gather(read(x), read(order), axis=axis))
-
-
-@operator
-def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-    """The indices that sort `x` along `axis`, or flattened. Equal elements keep their order."""
-    x, axis = along_or_flat(x, axis)
-    return wrap(ordering.argsort(read(x), axis=axis, descending=bool(descending)))
+def _along_or_flat(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+    """Flattening would gather the cuts of all dims but the first."""
+    x = as_tensor(x)
+    return along_or_flat(wrap(cut_only_along(read(x), 0, "flattening")) if axis is None and x.ndim > 1 else x, axis)
 
 
 @operator
-def sort(x: Operand, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-    """`x` sorted along `axis`, or flattened."""
-    x, axis = along_or_flat(x, axis)
-    x = whole_along(x, axis)
-    return _picked(x, argsort(x, axis, descending=descending), axis)
+def argsort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices that sort `x` along `axis`, or flattened. Equal elements keep their order, whatever `stable` says."""
+    x, axis = _along_or_flat(x, axis)
+    return wrap(sorting.argsort(read(x), axis, bool(descending)))
+
+
+@operator
+def sort(x: Operand, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` sorted along `axis`, or flattened. A cut `axis` stays cut, and no rank holds all of a large tensor."""
+    x, axis = _along_or_flat(x, axis)
+    return with_rule(
+        lambda x: wrap(sorting.sorted_along(read(x), axis=axis, descending=bool(descending), keys=1)[0]),
+        lambda g, _, x: [_moved_to(g, argsort(x, axis, descending=descending), axis)],
+        x,
+    )
+
+
+def _moved_to(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    """Each entry at its place in a permutation. A scatter would need all of a cut dim on each rank."""
+    return with_rule(
+        lambda x, places: wrap(sorting.sorted_along(read(places), read(x), axis=axis, descending=False, keys=1)[1]),
+        lambda g, _, x, places: [_moved_to(g, argsort(places, axis), axis), None],
+        x,
+        places,
+    )
 
 
 @operator

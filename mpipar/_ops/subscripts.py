@@ -13,7 +13,7 @@ from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._ops.indexing import checked, picked_along
 from mpipar._ops.operator import operator
-from mpipar._ops.pointwise import where
+from mpipar._ops.pointwise import maximum, minimum, where
 from mpipar._ops.shapes import flatten, moveaxis, ravel, reshaped
 from mpipar._ops.widening import widening
 from mpipar._partition.decompositions import replaced, slice_or_look_up
@@ -145,20 +145,7 @@ class _Selection:
 
     def spread(self, values: Tensor) -> Tensor:
         """A tensor of zeros, to whose selected elements `values` are added."""
-        hint = self._value
-        values = wrap(movement.broadcast(read(values), shape=self.shape))
-        if self._index is not None:
-            count, lead, trail = self._index.size, self._before, self._after
-            table = scatter(
-                read(reshaped(values, (*lead, count, *trail))),
-                read(reshaped(self._index, (1,) * len(lead) + (count,) + (1,) * len(trail))),
-                axis=self._axis,
-                shape=(*lead, math.prod(self._looked_up), *trail),
-                kind="sum",
-                hint=hint if list(self._arrays) == [self._axis] and tuple(self._sizes) == self._value.shape else None,
-            )
-            values = self._from_table(table)
-        values = reshaped(values, tuple(map(len, self._ranges)))
+        hint, values = self._value, self._scattered(values, "sum")
         if self._slices_nothing():
             return values
         return wrap(movement.embed(read(values), ranges=tuple(self._ranges), shape=self._value.shape, hint=hint))
@@ -172,6 +159,31 @@ class _Selection:
         part = read(reshaped(values, tuple(map(len, self._ranges))))
         is_all = self._index is not None and self._slices_nothing()
         return wrap(part if is_all else replaced(read(x), tuple(self._ranges), part))
+
+    def bounded(self, x: Tensor, values: Tensor, kind: str) -> Tensor:
+        """`x`, whose selected elements are the "max" or the "min" of themselves and `values`."""
+        combine, bounds = maximum if kind == "max" else minimum, self._scattered(values, kind)
+        if self._slices_nothing():
+            return combine(x, bounds)
+        part = combine(reshaped(self._sliced(x), bounds.shape), bounds)
+        return wrap(replaced(read(x), tuple(self._ranges), read(part)))
+
+    def _scattered(self, values: Tensor, kind: str) -> Tensor:
+        """For each element of the slice, the reduction of the `values` that land on it."""
+        values = wrap(movement.broadcast(read(values), shape=self.shape))
+        if self._index is not None:
+            count, lead, trail = self._index.size, self._before, self._after
+            has_same_dims = list(self._arrays) == [self._axis] and tuple(self._sizes) == self._value.shape
+            table = scatter(
+                read(reshaped(values, (*lead, count, *trail))),
+                read(reshaped(self._index, (1,) * len(lead) + (count,) + (1,) * len(trail))),
+                axis=self._axis,
+                shape=(*lead, math.prod(self._looked_up), *trail),
+                kind=kind,
+                hint=self._value if has_same_dims else None,
+            )
+            values = self._from_table(table)
+        return reshaped(values, tuple(map(len, self._ranges)))
 
     def _slices_nothing(self) -> bool:
         return self._ranges == list(map(range, self._value.shape))
@@ -215,6 +227,24 @@ class At:
     def add(self, value: Operand) -> Tensor:
         """With `value` added to the selected places, as many times as the key names each."""
         return _add_at(as_tensor(self._x), value, self._key, self._plain_mask(value))
+
+    def max(self, value: Operand) -> Tensor:
+        """With the largest of each selected element and all the values that land on it. Ties share the gradient."""
+        return self._bounded(value, "max")
+
+    def min(self, value: Operand) -> Tensor:
+        """The same with the smallest."""
+        return self._bounded(value, "min")
+
+    def _bounded(self, value: Operand, kind: str) -> Tensor:
+        x = as_tensor(self._x)
+        if x.dtype in dtypes.COMPLEX:
+            raise DTypeError(f"complex numbers have no {kind}; take that of .real or abs() of them")
+        bound = wrap(as_value(value, x.dtype))
+        if (mask := self._plain_mask(value)) is not None:
+            return where(mask, (maximum if kind == "max" else minimum)(x, bound), x)
+        selection = _Selection(x, self._key)
+        return selection.bounded(x, _fitted(bound, selection.shape), kind)
 
     def _plain_mask(self, value: Operand) -> Tensor | None:
         """The key, ready to broadcast, if it is one mask and `value` one number. That needs no data and no gather."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from mpipar._base import dtypes
+from mpipar._base.errors import DTypeError
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._partition.requests import macro
@@ -24,7 +25,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def widening(
-    count: int | None = 1, *, floating: bool = True, promoting: int = 0, name: str = "", stays_wide: bool = False
+    count: int | None = 1,
+    *,
+    floating: bool = True,
+    promoting: int = 0,
+    name: str = "",
+    stays_wide: bool = False,
+    real: bool = False,
 ) -> Callable[[Function], Function]:
     """Hand a function its operands as Tensors of their common dtype, or of float32 if that is half precision.
 
@@ -33,14 +40,15 @@ def widening(
 
     Args:
         count: How many of its first parameters are those operands. None is all positional arguments.
-        floating: Whether integers and bools become float32.
+        floating: Whether integers and bools become the default float.
         promoting: How many further positional arguments, each a Tensor or None, count towards the result's dtype.
         name: Of the request, by default the function's.
         stays_wide: Whether under `autocast` its result is float32, as that of a norm or a loss is.
+        real: Whether complex operands are an error.
     """
 
     def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
+        signature, label = inspect.signature(function), name or function.__name__.lstrip("_")
 
         def run(items: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any], dtype: np.dtype) -> Any:
             returned = function(*map(wrap, all_converted(items, dtypes.computing(dtype))), *rest, **kwargs)
@@ -61,12 +69,14 @@ def widening(
                 bound = signature.bind(*args, **kwargs)
                 args, kwargs = bound.args, bound.kwargs
             items, dtype = common_dtype(args[:count], floating)
+            if real and dtype in dtypes.COMPLEX:
+                raise DTypeError(f"{label} does not take complex numbers; apply it to .real, .imag or abs() of them")
             if stays_wide and now.autocast is not None:
                 dtype = dtypes.computing(dtype)
             arguments = items, args[len(items) :], kwargs, dtype
             if now.transcript is None or dtype not in dtypes.HALVES:
                 return run(*arguments)
-            return _as_request(name or function.__name__.lstrip("_"), run, arguments)
+            return _as_request(label, run, arguments)
 
         return cast(Function, call)
 

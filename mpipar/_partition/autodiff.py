@@ -15,7 +15,7 @@ from mpipar._base import dtypes
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Node, Role, Value, next_serial
 from mpipar._ir.structural import unchanged
-from mpipar._partition.calls import move
+from mpipar._partition.calls import emit, move
 from mpipar._partition.recompute import Recall
 from mpipar._partition.requests import macro
 from mpipar._partition.sparse import scattered_after_gathering
@@ -116,6 +116,9 @@ class _BackwardPass:
         settled = {index: _settle(x, self._found.pop(x)) for index, x in results.items()}
         results = {index: self._recall(x) for index, x in self._results[node].items()}
         inputs = [self._recall(x) for x in node.inputs]
+        if now.taping and node.op.is_identity and len(results) < len(node.op.types):
+            # The tape keeps only the results that were used, but a higher derivative flows through the others too.
+            results = dict(enumerate(emit(node.op, tuple(inputs)))) | results
         if node.op.primitive.has_several_results:
             rounded = {index: _converted(g, results[index].dtype) for index, g in settled.items()}
             parts = gradient(rounded, results, inputs, **params)

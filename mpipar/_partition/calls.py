@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mpipar._base import dtypes
+from mpipar._base.errors import DTypeError
 from mpipar._base.location import user_line
 from mpipar._ir.context import Engine, Origin, now, setting
 from mpipar._ir.graph import Node, Purpose, Role, Value, constant
@@ -17,7 +18,8 @@ from mpipar._partition.route import route
 from mpipar._partition.waste import warn_once, wasted_gather
 from mpipar._primitives.elementwise import cast
 from mpipar._sharding.grid import Grid, contains
-from mpipar._sharding.layout import Layout, TensorType
+from mpipar._sharding.layout import Layout, TensorType, replicated
+from mpipar._sharding.rule import Rule
 
 # Python 3.11 takes long to look an enum's member up, and these are needed for every call.
 _CONSTANT, _PARAMETER, _DATA = Role.CONSTANT, Role.PARAMETER, Role.DATA
@@ -53,6 +55,9 @@ def apply(primitive: Primitive, operands: Sequence[Value], params: Params = (), 
     if now.transcript is not None:
         arguments = {"operands": list(operands), "params": params, "hint": hint}
         return now.transcript.record(partial(apply, primitive), primitive.name, arguments)
+    if now.engine.ignores_layouts:
+        results = emit(_whole_op(primitive, params, tuple(x.type for x in operands), now.engine.grid), tuple(operands))
+        return results if primitive.has_several_results else results[0]
     known: tuple[tuple[TensorType, bool], ...] = ()
     for x in operands:
         if x.type.layout.pending and was_reduced(x):
@@ -113,9 +118,8 @@ def _decide(
     stage: Grid | None,
     defers: bool,
 ) -> _Decision:
-    assert primitive.rule is not None, "this primitive is emitted, not applied"
     types = tuple(t for t, _ in operands)
-    rule = primitive.rule(*types, **dict(params))
+    rule = _rule_of(primitive, params, types)
     chosen = choose_layouts(rule, types, [is_parameter for _, is_parameter in operands], hint, stage, defers)
     wanted = tuple(t if _serves(t.layout, layout) else t.laid_out(layout) for t, layout in zip(types, chosen.operands))
     op = Op(primitive, params, wanted, *chosen.results)
@@ -126,6 +130,21 @@ def _decide(
     moved = [(old, new) for (old, is_parameter), new in zip(operands, wanted) if old is not new and not is_parameter]
     warning = max((wasted_gather(old, new, wanted + op.types, op.name) for old, new in moved), default="")
     return _Decision(op, wanted != types, needs_float32, layout.reduction != "sum", calls, warning)
+
+
+@lru_cache(maxsize=4096)
+def _whole_op(primitive: Primitive, params: Params, types: tuple[TensorType, ...], grid: Grid) -> Op:
+    results = _rule_of(primitive, params, types).results
+    return Op(
+        primitive, params, types, *(TensorType(x.shape, x.dtype, replicated(grid, len(x.shape))) for x in results)
+    )
+
+
+def _rule_of(primitive: Primitive, params: Params, types: Sequence[TensorType]) -> Rule:
+    assert primitive.rule is not None, "this primitive is emitted, not applied"
+    if not primitive.takes_complex and any(t.dtype in dtypes.COMPLEX for t in types):
+        raise DTypeError(f"{primitive.name} does not take complex numbers; apply it to .real, .imag or abs() of them")
+    return primitive.rule(*types, **dict(params))
 
 
 def _serves(held: Layout, wanted: Layout) -> bool:
@@ -149,7 +168,7 @@ def emit(op: Op, operands: tuple[Value, ...], why: str = "") -> tuple[Value, ...
         node = new_node(op, operands, results, why)
         node.is_taped = is_taped
         for result in results if is_taped else ():
-            result.tracked = result.type.dtype in dtypes.FLOATS
+            result.tracked = result.type.dtype in dtypes.INEXACT
     engine.run(op, operands, results, why)
     return results
 
@@ -180,6 +199,8 @@ def move(
         remembers: Later users of a pending sum get the result of this reduction.
         is_gradient: The scheduler bounds how many such bytes are in flight.
     """
+    if now.engine.ignores_layouts:
+        return value
     source = value.type.layout
     for position, op in enumerate(_reshards(value.type, layout)):
         (moved,) = emit(op, (value,), why)

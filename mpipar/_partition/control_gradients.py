@@ -33,7 +33,7 @@ def differentiable_scan(
 ) -> list[Value]:
     """`run_scan`, on the tape. It also stacks each step's first carries and its residuals, for the backward pass."""
     operands, count = [*carries, *sequences, *constants], len(carries)
-    tracked = _tracked_positions(operands)
+    tracked = tracked_positions(operands)
     if not (tracked and body.outputs):
         return run_scan((body,), carries, sequences, constants, steps, sums)
     saving_body, own = Graph(body.inputs, body.nodes, body.outputs + body.inputs[:count]), len(body.outputs)
@@ -43,10 +43,10 @@ def differentiable_scan(
     sizes = count, len(sequences), len(constants), count
 
     def rule(seeds: dict[int, Value], _: Sequence[Value], given: Sequence[Value]) -> list[Value | None]:
-        carries, sequences, constants, saved, stacks = _split([*given], *sizes)
+        carries, sequences, constants, saved, stacks = split([*given], *sizes)
         if now.taping:  # a higher derivative also flows through the saved carries
             saved = differentiable_scan(saving_body, carries, sequences, constants, steps)[own:]
-        active = _active_inputs(body, count, tracked, seeds)
+        active = active_inputs(body, count, tracked, seeds)
         kept = dict(zip(residuals, stacks))
         found = (
             _backward_scan(body, seeds, active, carries, saved + sequences, kept, constants, steps) if active else {}
@@ -76,12 +76,12 @@ def _residuals(body: Graph, first_constant: int) -> list[Value]:
     return kept
 
 
-def _tracked_positions(operands: Sequence[Value]) -> set[int]:
+def tracked_positions(operands: Sequence[Value]) -> set[int]:
     """Which operands may need a gradient. A rule cannot tell later: under `recompute` it gets untracked copies."""
     return {at for at, x in enumerate(operands) if x.tracked and now.taping}
 
 
-def _active_inputs(body: Graph, carries: int, tracked: set[int], seeded: Collection[int]) -> list[int]:
+def active_inputs(body: Graph, carries: int, tracked: set[int], seeded: Collection[int]) -> list[int]:
     """Activity analysis: the inputs of a loop's body that lie, on some step, between `tracked` and `seeded`.
 
     The others get no cotangent, not even zeros, which an infinite derivative would turn into NaN.
@@ -119,16 +119,16 @@ def _backward_scan(
 
     def step(given: list[Value]) -> list[Value]:
         sizes = len(carried), len(summed), len(walked), len(seeded), len(residuals)
-        carry_seeds, totals, entries, entry_seeds, kept, fixed = _split(given, *sizes)
+        carry_seeds, totals, entries, entry_seeds, kept, fixed = split(given, *sizes)
         step_seeds = dict(zip(carried + seeded, carry_seeds + entry_seeds))
         found = _pull_back(body, entries + fixed, step_seeds, carried + stacked, summed, zip(residuals, kept))
         totals = [accumulate(total, found[at]) for total, at in zip(totals, summed)]
         return [*(found[at] for at in carried), *totals, *(found[at] for at in stacked)]
 
-    first = [seeds.get(at) or _zeros(carries[at]) for at in carried]
-    first += [_zeros(constants[at - first_constant], widened=True) for at in summed]
+    first = [seeds.get(at) or zeros_for(carries[at]) for at in carried]
+    first += [zeros_for(constants[at - first_constant], widened=True) for at in summed]
     sequences = walked + [seeds[at] for at in seeded] + [*residuals.values()]
-    backward = trace_values(step, _body_inputs(first, sequences, constants))
+    backward = trace_values(step, body_inputs(first, sequences, constants))
     results = differentiable_scan(backward, first, sequences, constants, steps[::-1], range(len(carried), len(first)))
     return dict(zip(carried + summed + stacked, results))
 
@@ -145,11 +145,11 @@ def checkpointed_scan(
     chunked = [reshape(_rows(x, range(whole)), shape=(chunks, every, *x.shape[1:])) for x in sequences]
 
     def chunk(given: list[Value]) -> list[Value]:
-        first, entries, fixed = _split(given, count, len(sequences))
+        first, entries, fixed = split(given, count, len(sequences))
         return differentiable_scan(body, first, entries, fixed, range(every)[::direction])
 
     def over_chunks(carries: list[Value]) -> list[Value]:
-        graph = trace_values(chunk, _body_inputs(carries, chunked, constants))
+        graph = trace_values(chunk, body_inputs(carries, chunked, constants))
         results = differentiable_scan(graph, carries, chunked, constants, range(chunks)[::direction])
         return results[:count] + [reshape(y, shape=(whole, *y.shape[2:])) for y in results[count:]]
 
@@ -167,7 +167,7 @@ def checkpointed_scan(
 
 def differentiable_cond(bodies: tuple[Graph, Graph], condition: Value, operands: list[Value]) -> list[Value]:
     """`run_cond`, on the tape. The branch that is not taken has no part in the gradient."""
-    results, tracked = run_cond(bodies, condition, operands), _tracked_positions(operands)
+    results, tracked = run_cond(bodies, condition, operands), tracked_positions(operands)
     if not (results and tracked):
         return results
 
@@ -177,11 +177,11 @@ def differentiable_cond(bodies: tuple[Graph, Graph], condition: Value, operands:
         wanted = sorted(tracked & {at for branch in paths for output in seeds for at in branch[output]})
 
         def backward(body: Graph, given: list[Value]) -> list[Value]:
-            primals, branch_seeds = _split(given, len(operands))
+            primals, branch_seeds = split(given, len(operands))
             return [*_pull_back(body, primals, dict(zip(seeds, branch_seeds)), wanted, []).values()]
 
         inputs = [*operands, *seeds.values()]
-        first, second = (trace_values(partial(backward, body), _body_inputs([], [], inputs)) for body in bodies)
+        first, second = (trace_values(partial(backward, body), body_inputs([], [], inputs)) for body in bodies)
         found = dict(zip(wanted, differentiable_cond((first, second), condition, inputs)))
         return [None, *(found.get(at) for at in range(len(operands)))]
 
@@ -208,7 +208,7 @@ def _pull_back(
         outputs = partition(body, operands, {result: partial(_recalled, value) for result, value in kept})
     variables, axes = [operands[at] for at in wanted + summed], [None] * len(wanted) + [UNREDUCED] * len(summed)
     found = cotangents([outputs[at] for at in seeds], [*seeds.values()], variables, axes)
-    return {at: g or _zeros(operands[at], widened=at in summed) for at, g in zip(wanted + summed, found)}
+    return {at: g or zeros_for(operands[at], widened=at in summed) for at, g in zip(wanted + summed, found)}
 
 
 def _recalled(kept: Value, computed: Value) -> Value:
@@ -216,7 +216,7 @@ def _recalled(kept: Value, computed: Value) -> Value:
     return with_gradient([kept], [computed], lambda seeds, *_: [seeds[0]])[0]
 
 
-def _body_inputs(carries: Sequence[Value], sequences: Sequence[Value], constants: Sequence[Value]) -> list[Value]:
+def body_inputs(carries: Sequence[Value], sequences: Sequence[Value], constants: Sequence[Value]) -> list[Value]:
     """Values with the types, roles and tracking of a body's inputs. Any float carry may come to need a gradient."""
 
     def described(type: TensorType, role: Role, tracked: bool) -> Value:
@@ -225,13 +225,13 @@ def _body_inputs(carries: Sequence[Value], sequences: Sequence[Value], constants
         return value
 
     return [
-        *(described(x.type, Role.DATA, x.dtype in dtypes.FLOATS) for x in carries),
+        *(described(x.type, Role.DATA, x.dtype in dtypes.INEXACT) for x in carries),
         *(described(entry_type(x.type), Role.DATA, x.tracked) for x in sequences),
         *(described(x.type, x.role, x.tracked) for x in constants),
     ]
 
 
-def _split(values: list[Value], *sizes: int) -> list[list[Value]]:
+def split(values: list[Value], *sizes: int) -> list[list[Value]]:
     """Consecutive runs of these lengths, and then the rest."""
     stops = [0, *itertools.accumulate(sizes), len(values)]
     return [values[start:stop] for start, stop in itertools.pairwise(stops)]
@@ -241,5 +241,6 @@ def _rows(value: Value, rows: range) -> Value:
     return slice_(value, ranges=along(value.shape, 0, rows))
 
 
-def _zeros(like: Value, widened: bool = False) -> Value:
+def zeros_for(like: Value, widened: bool = False) -> Value:
+    """The cotangent of a value that no gradient reaches."""
     return broadcast_as(constant(0, dtypes.computing(like.dtype) if widened else like.dtype), like.shape, like)

@@ -9,11 +9,11 @@ from mpipar._ir.primitive import Op
 from mpipar._partition.calls import emit, move
 from mpipar._partition.layouts import gathered_along, indices, settled
 from mpipar._partition.requests import macro
+from mpipar._partition.sorting import argsort
 from mpipar._partition.tape import with_gradient
 from mpipar._primitives.elementwise import add, multiply
 from mpipar._primitives.indexing import gather
 from mpipar._primitives.movement import Ranges, aligned_blocks, along, embed, replace, reshape, slice_
-from mpipar._primitives.ordering import argsort
 from mpipar._sharding.layout import Axes
 from mpipar._sharding.ragged import rows_where_they_lie
 
@@ -67,7 +67,7 @@ def best_entries(value: Value, k: int, axis: int, largest: bool) -> list[Value]:
 
 def _best_of_all(value: Value, k: int, axis: int, largest: bool) -> list[Value]:
     value = gathered_along(value, (axis,))
-    order = slice_(argsort(value, axis=axis, descending=largest), ranges=along(value.shape, axis, range(k)))
+    order = slice_(argsort(value, axis, largest), ranges=along(value.shape, axis, range(k)))
     return [gather(value, order, axis=axis), order]
 
 

@@ -16,12 +16,13 @@ from mpipar._partition.calls import move
 from mpipar._partition.layouts import broadcast_as, gathered_along, indices, on_all_ranks
 from mpipar._partition.requests import macro
 from mpipar._partition.rounds import sum_of_rounds
+from mpipar._partition.sorting import argsort
 from mpipar._partition.tape import with_gradient
 from mpipar._primitives import elementwise as e
 from mpipar._primitives.contraction import reduce
 from mpipar._primitives.indexing import gather, scatter
 from mpipar._primitives.movement import along, broadcast, embed, reshape, slice_, transpose
-from mpipar._primitives.ordering import argsort, cumsum
+from mpipar._primitives.ordering import cumsum
 from mpipar._sharding.grid import Grid, contains
 from mpipar._sharding.layout import Axes, Layout, make_layout, translate
 
@@ -152,8 +153,8 @@ def _within_capacity(choices: Value, experts: int, capacity: int) -> Value:
 
 def _positions(keys: Value, classes: int) -> Value:
     """Where each key of a block comes when they are sorted. Those that are none come last."""
-    order = argsort(e.where(e.equal(keys, _NONE), classes, keys), axis=1, descending=False)
-    return argsort(order, axis=1, descending=False)
+    order = argsort(e.where(e.equal(keys, _NONE), classes, keys), 1)
+    return argsort(order, 1)
 
 
 def _places(keys: Value, classes: int, positions: Value) -> Value:

@@ -1,5 +1,6 @@
 """Requests for layouts that are stated in terms of other layouts, and so follow them when those change."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -18,6 +19,7 @@ from mpipar._sharding.layout import Layout, Shape, TensorType, make_layout, repl
 
 LayoutSource = Layout | Value
 """A layout, or a value whose cuts are meant."""
+_NEARLY_EVEN = 1.15
 
 
 @macro
@@ -77,6 +79,28 @@ def cut_only_along(value: Value, dim: int, why: str) -> Value:
     axes = layout.dims[dim] + tuple(axis for other, cuts in enumerate(layout.dims) if other != dim for axis in cuts)
     dims = tuple(axes if other == dim else () for other in range(value.type.ndim))
     return move(value, make_layout(layout.grid, dims), why)
+
+
+def with_cut_moved(value: Value, dim: int, takers: Sequence[int], why: str) -> Value:
+    """`value` with `dim` whole, and its cut on the one of `takers` that it splits best: an all-to-all.
+
+    Of equally good ones, that is one with no cut yet, and then the nearest. With no use in any, it is gathered.
+    """
+    layout = value.type.layout
+
+    def moved(taker: int) -> Layout:
+        dims = [() if at == dim else axes for at, axes in enumerate(layout.dims)]
+        return make_layout(layout.grid, tuple(dims)).nested(taker, layout.dims[dim])
+
+    def badness(taker: int) -> tuple[float, bool, int]:
+        even = value.type.size / layout.grid.count(tuple(layout.cut_axes))
+        size = value.type.laid_out(moved(taker)).block_size
+        return max(size, _NEARLY_EVEN * even), bool(layout.dims[taker]), abs(taker - dim)
+
+    useful = [taker for taker in takers if value.shape[taker] > 1]
+    if not (useful and layout.real_dims[dim]):
+        return gathered_along(value, (dim,))
+    return move(value, moved(min(useful, key=badness)), why)
 
 
 def gathered_for_batch(weight: Value, batch: Value, dim: int) -> Value:

@@ -26,6 +26,7 @@ class Recorder(Partitioning):
         self.transcript: Transcript | None = Transcript()
         self.fallible: list[Value] = []
         """Results of the calls that may raise."""
+        self.ignores_layouts = root is not None and now.engine.ignores_layouts
         self._nodes = 0
 
     @property

@@ -36,7 +36,7 @@ class Request:
     def __init__(self, function: Callable[..., Any], name: str, params: dict[str, Any]) -> None:
         self.function, self.name, self.params = function, name, params
         self.taping, self.recomputing, self.stage, self.bucket = now.taping, now.recomputing, now.stage, now.bucket
-        self.autocast, self.may_fail = now.autocast, False
+        self.autocast, self.linearizes, self.may_fail = now.autocast, now.linearizes, False
 
     def __call__(self, operands: Sequence[Value]) -> list[Value]:
         """Partition the request on these operands, under the present engine and settings."""
@@ -132,6 +132,7 @@ def partition(
             scope=now.scope or (scope and scope._replace(call=marks[scope.call])),
             taping=request.taping,
             autocast=request.autocast,
+            linearizes=request.linearizes,
             stage=request.stage,
             recomputing=marks.get(request.recomputing, now.recomputing),
             bucket=marks.get(request.bucket),

@@ -28,6 +28,15 @@ def wasted_gather(held: TensorType, gathered: TensorType, others: Iterable[Tenso
     )
 
 
+def warn_of_conversion(held: TensorType) -> None:
+    """SciPy and its kin call `np.asarray` on what they are given, which gathers it without a word."""
+    if any(held.layout.real_dims) and (nbytes := held.size * held.dtype.itemsize) >= _HEAVY_BYTES:
+        warn_once(
+            f"{held} is converted to a NumPy array, so every rank gathers all its {nbytes >> 20} MiB and repeats the "
+            "work, with no gradient; use mpipar's own function or mp.local_map, or call .numpy() if that is meant"
+        )
+
+
 def warn_once(message: str) -> None:
     """On the first rank, and once for each of the user's lines."""
     where = now.where or user_line()

@@ -226,6 +226,7 @@ attend = Primitive(
     Kind.CONTRACTION,
     flops=partial(_flops, 1, 1),
     arithmetic="attention_flops",
+    takes_complex=False,
     has_several_results=True,
 )
 
@@ -238,6 +239,7 @@ attend_gradients = Primitive(
     Kind.CONTRACTION,
     flops=partial(_flops, 3, 2),
     arithmetic="attention_flops",
+    takes_complex=False,
     has_several_results=True,
 )
 
@@ -267,5 +269,6 @@ attend_spans = Primitive(
     Kind.CONTRACTION,
     flops=partial(_flops, 1, 1),
     arithmetic="attention_flops",
+    takes_complex=False,
     has_several_results=True,
 )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mpipar._base import dtypes
+from mpipar._base.errors import DTypeError
 from mpipar._ir.graph import Value, constant
 from mpipar._ir.primitive import Block, Kind, Op, Primitive
-from mpipar._primitives.elementwise import cast, divide, equal, multiply, where
+from mpipar._primitives.elementwise import cast, conjugated, divide, equal, multiply, where
 from mpipar._primitives.movement import broadcast, reshape
 from mpipar._primitives.summation import blocked_matmul, blocked_sum
 from mpipar._sharding.layout import Axes, Shape, TensorType, largest_block
@@ -19,6 +20,8 @@ Labels = tuple[int, ...]
 
 
 def _reduce_rule(x: TensorType, axes: Axes, kind: str) -> Rule:
+    if kind != "sum" and x.dtype in dtypes.COMPLEX:
+        raise DTypeError(f"complex numbers have no {kind}; take that of .real or abs() of them")
     shape = tuple(1 if dim in axes else size for dim, size in enumerate(x.shape))
     return Rule(shape, x.dtype, (all_but(x.ndim),), all_but(x.ndim, *axes), ((0,),) if kind == "sum" else (), kind)
 
@@ -102,8 +105,8 @@ def _dot_gradient(
     index: int, g: Value, _: Value, x: Value, y: Value, left: Labels, right: Labels, out: Labels, **params: np.dtype
 ) -> Value:
     if index == 0:
-        return dot(g, y, left=out, right=right, out=left, **params)
-    return dot(x, g, left=left, right=out, out=right, **params)
+        return dot(g, conjugated(y), left=out, right=right, out=left, **params)
+    return dot(conjugated(x), g, left=left, right=out, out=right, **params)
 
 
 def _dot_flops(op: Op) -> int:

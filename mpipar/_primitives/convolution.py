@@ -92,7 +92,17 @@ def _rule(
     operand, met = (1, places_met) if made == IMAGES else (0, elements_met)
     reaches = map(met, images[2:], features[2:], slides, before)
     halos = Halos({(operand, dim): reach for dim, reach in enumerate(reaches, 2)})
-    return Rule(shape, dtype, tuple(factors), result, ((0,), (1,)), fits=fits, crossing=halos, must_fit=("group",))
+    return Rule(
+        shape,
+        dtype,
+        tuple(factors),
+        result,
+        ((0,), (1,)),
+        fits=fits,
+        crossing=halos,
+        must_fit=("group",),
+        examples="batch",
+    )
 
 
 def _unfolded(images: np.ndarray, places: Shape, geometry: Geometry) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
@@ -177,7 +187,16 @@ def _flops(made: int, op: Op) -> int:
 def _declared(name: str, made: int) -> Primitive:
     rule, evaluate, gradient = partial(_rule, made), partial(_evaluate, made), partial(_gradient, made)
     flops = partial(_flops, made)
-    return Primitive(name, rule, evaluate, gradient, Kind.CONTRACTION, flops=flops, arithmetic="convolution_flops")
+    return Primitive(
+        name,
+        rule,
+        evaluate,
+        gradient,
+        Kind.CONTRACTION,
+        flops=flops,
+        arithmetic="convolution_flops",
+        takes_complex=False,
+    )
 
 
 convolve = _declared("convolve", FEATURES)

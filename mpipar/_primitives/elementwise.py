@@ -15,6 +15,7 @@ from mpipar._sharding.layout import TensorType
 from mpipar._sharding.rule import Rule, broadcast_factors
 
 Linear = tuple[tuple[int, ...], ...]
+Gradient = Callable[..., Value | None]
 
 
 def pointwise_rule(name: str, types: tuple[TensorType, ...], dtype: np.dtype, linear: Linear = ()) -> Rule:
@@ -35,8 +36,9 @@ def elementwise(
     name: str,
     function: Callable[..., Any],
     floats: str | None,
-    *gradients: Callable[..., Value],
+    *gradients: Gradient,
     integers: str | None = None,
+    complexes: str | None = None,
     linear: Linear = (),
     dtype: np.dtype | None = None,
     **fields: Any,
@@ -47,35 +49,57 @@ def elementwise(
         name: For plans and errors.
         function: Its NumPy evaluation.
         floats: One element for float operands, as a C expression in `{0}`, `{1}`, ...; None if it has none.
-        gradients: For each operand, `(cotangent, result, *operands)` in primitives.
+        gradients: For each operand, `(cotangent, result, *operands)` in primitives. Complex results and operands
+            arrive conjugated, so that the formula of a real function serves for them too.
         integers: The expression for integers and bools.
+        complexes: The expression for complex numbers.
         linear: The groups of operands in which it is linear, through which a pending sum passes.
         dtype: Of the result, if that is not the last operand's.
         fields: Further fields of the Primitive.
     """
+    expressions = dict.fromkeys(dtypes.FLOATS, floats) | dict.fromkeys(dtypes.COMPLEX, complexes)
+
+    def gradient(index: int, g: Value, *values: Value) -> Value | None:
+        return g if gradients[index] is _same else gradients[index](g, *map(conjugated, values))
+
     return Primitive(
         name,
         lambda *types: pointwise_rule(name, types, dtype or types[-1].dtype, linear),
         lambda block, *arrays: function(*arrays),
-        (lambda index, *values: gradients[index](*values)) if gradients else None,
+        gradient if gradients else None,
         Kind.ELEMENTWISE,
-        expression=lambda op: floats if op.operands[-1].dtype in dtypes.FLOATS else integers,
+        expression=lambda op: expressions.get(op.operands[-1].dtype, integers),
         function=function,
         **fields,
     )
 
 
-def _exact(name: str, function: Any, expression: str, *gradients: Callable[..., Value], **more: Any) -> Primitive:
-    """A primitive whose expression is the same for floats and integers."""
-    return elementwise(name, function, expression, *gradients, integers=expression, **more)
+def _exact(name: str, function: Any, expression: str, *gradients: Gradient, **more: Any) -> Primitive:
+    """A primitive whose expression is the same for floats and integers and, by default, complex numbers."""
+    return elementwise(name, function, expression, *gradients, integers=expression, **{"complexes": expression} | more)
 
 
-def _libm(
-    name: str, function: Any, *gradients: Callable[..., Value], c_name: str | None = None, operations: int = _CALL
-) -> Primitive:
+def _ordered(name: str, function: Any, expression: str, *gradients: Gradient, **more: Any) -> Primitive:
+    """The same for real numbers alone."""
+    return _exact(name, function, expression, *gradients, takes_complex=False, **more)
+
+
+def _libm(name: str, function: Any, *gradients: Gradient, operations: int = _CALL, **more: Any) -> Primitive:
     """A function of the C library. It is not vectorised, so loops store its result and do not compute it again."""
-    expression = f"LIBM({c_name or name}, {{0}})"
-    return elementwise(name, function, expression, *gradients, operations=operations, is_expensive_to_recompute=True)
+    c_name = {"absolute": "fabs"}.get(name, name.replace("arc", "a"))
+    expression = f"LIBM({c_name}, {{0}})" if function.nin == 1 else f"LIBM2({c_name}, {{0}}, {{1}})"
+    more.update(operations=operations, is_expensive_to_recompute=True)
+    return elementwise(name, function, expression, *gradients, **more)
+
+
+def _analytic(name: str, gradient: Callable[..., Value], **more: Any) -> Primitive:
+    """A function of NumPy's that the C library has for complex numbers too."""
+    return _libm(name, getattr(np, name), gradient, complexes=f"CLIBM({name.replace('arc', 'a')}, {{0}})", **more)
+
+
+def conjugated(x: Value) -> Value:
+    """`x` itself, unless it is complex."""
+    return conj(x) if x.dtype in dtypes.COMPLEX else x
 
 
 def _without_one(op: Op, x: Value, y: Value) -> Value | None:
@@ -99,6 +123,7 @@ multiply = _exact(
     "{0} * {1}",
     lambda g, out, x, y: multiply(g, y),
     lambda g, out, x, y: multiply(g, x),
+    complexes="COMPLEX(times, {0}, {1})",
     linear=((0,), (1,)),
     simplify=_without_one,
 )
@@ -108,13 +133,14 @@ divide = elementwise(
     "{0} / {1}",
     lambda g, out, x, y: divide(g, y),
     lambda g, out, x, y: multiply(g, negative(divide(out, y))),
+    complexes="COMPLEX(over, {0}, {1})",
     linear=((0,),),
     operations=_DIVISION,
 )
 power = elementwise(
     "power",
     np.power,
-    "POW({0}, {1})",
+    "LIBM2(pow, {0}, {1})",
     lambda g, out, x, y: multiply(g, multiply(y, power(x, where(equal(y, 0), 1, subtract(y, 1))))),
     lambda g, out, x, y: multiply(g, multiply(out, log(where(equal(x, 0), 1, x)))),
     operations=_CALL,
@@ -135,8 +161,8 @@ def _other_share(g: Value, out: Value, x: Value, y: Value) -> Value:
     return _share(g, out, y, x)
 
 
-maximum = _exact("maximum", np.maximum, "MAX({0}, {1})", _share, _other_share)
-minimum = _exact("minimum", np.minimum, "MIN({0}, {1})", _share, _other_share)
+maximum = _ordered("maximum", np.maximum, "MAX({0}, {1})", _share, _other_share)
+minimum = _ordered("minimum", np.minimum, "MIN({0}, {1})", _share, _other_share)
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
@@ -145,16 +171,25 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return erf(x)
 
 
-exp = elementwise("exp", np.exp, "EXP({0})", lambda g, out, x: multiply(g, out), operations=_POLYNOMIAL)
+exp = elementwise(
+    "exp", np.exp, "EXP({0})", lambda g, out, x: multiply(g, out), complexes="CLIBM(exp, {0})", operations=_POLYNOMIAL
+)
 expm1 = _libm("expm1", np.expm1, lambda g, out, x: multiply(g, add(out, 1)))
-log = elementwise("log", np.log, "LOG({0})", lambda g, out, x: divide(g, x), operations=_POLYNOMIAL)
+log = elementwise(
+    "log", np.log, "LOG({0})", lambda g, out, x: divide(g, x), complexes="CLIBM(log, {0})", operations=_POLYNOMIAL
+)
 # A quotient of natural logarithms would miss the whole numbers at the powers of the base.
 log2 = _libm("log2", np.log2, lambda g, out, x: divide(g, multiply(x, math.log(2))))
 log10 = _libm("log10", np.log10, lambda g, out, x: divide(g, multiply(x, math.log(10))))
 log1p = _libm("log1p", np.log1p, lambda g, out, x: divide(g, add(x, 1)))
-sqrt = _libm("sqrt", np.sqrt, lambda g, out, x: multiply(g, divide(0.5, out)), operations=_DIVISION)
+sqrt = _analytic("sqrt", lambda g, out, x: multiply(g, divide(0.5, out)), operations=_DIVISION)
 tanh = elementwise(
-    "tanh", np.tanh, "TANH({0})", lambda g, out, x: multiply(g, subtract(1, multiply(out, out))), operations=_POLYNOMIAL
+    "tanh",
+    np.tanh,
+    "TANH({0})",
+    lambda g, out, x: multiply(g, subtract(1, multiply(out, out))),
+    complexes="CLIBM(tanh, {0})",
+    operations=_POLYNOMIAL,
 )
 logistic = elementwise(
     "logistic",
@@ -163,9 +198,42 @@ logistic = elementwise(
     lambda g, out, x: multiply(g, multiply(out, subtract(1, out))),
     operations=_POLYNOMIAL,
 )
-sin = _libm("sin", np.sin, lambda g, out, x: multiply(g, cos(x)))
-cos = _libm("cos", np.cos, lambda g, out, x: multiply(g, negative(sin(x))))
-arctan = _libm("arctan", np.arctan, lambda g, out, x: divide(g, add(multiply(x, x), 1)), c_name="atan")
+sin = _analytic("sin", lambda g, out, x: multiply(g, cos(x)))
+cos = _analytic("cos", lambda g, out, x: multiply(g, negative(sin(x))))
+tan = _analytic("tan", lambda g, out, x: multiply(g, add(multiply(out, out), 1)))
+sinh = _analytic("sinh", lambda g, out, x: multiply(g, cosh(x)))
+cosh = _analytic("cosh", lambda g, out, x: multiply(g, sinh(x)))
+arcsin = _analytic("arcsin", lambda g, out, x: divide(g, sqrt(multiply(subtract(1, x), add(x, 1)))))
+arccos = _analytic("arccos", lambda g, out, x: divide(g, negative(sqrt(multiply(subtract(1, x), add(x, 1))))))
+arctan = _analytic("arctan", lambda g, out, x: divide(g, add(multiply(x, x), 1)))
+arcsinh = _analytic("arcsinh", lambda g, out, x: divide(g, cosh(out)))
+arccosh = _analytic("arccosh", lambda g, out, x: divide(g, multiply(sqrt(subtract(x, 1)), sqrt(add(x, 1)))))
+arctanh = _analytic("arctanh", lambda g, out, x: divide(g, multiply(subtract(1, x), add(x, 1))))
+
+
+def _over(x: Value, radius: Value) -> Value:
+    """`x / radius`, and 0 at the origin."""
+    return divide(x, where(equal(radius, 0), math.inf, radius))
+
+
+def _turn(g: Value, along: Value, across: Value) -> Value:
+    """The gradient of an angle. The square of the radius could overflow."""
+    radius = hypot(along, across)
+    return multiply(g, _over(_over(across, radius), radius))
+
+
+hypot = _libm(
+    "hypot", np.hypot, lambda g, out, x, y: multiply(g, _over(x, out)), lambda g, out, x, y: multiply(g, _over(y, out))
+)
+arctan2 = _libm("arctan2", np.arctan2, lambda g, out, y, x: _turn(g, y, x), lambda g, _, y, x: negative(_turn(g, x, y)))
+copysign = _libm(
+    "copysign",
+    np.copysign,
+    lambda g, out, x, y: multiply(g, multiply(sign(x), sign(out))),
+    lambda *_: None,
+    operations=1,
+)
+nextafter = _libm("nextafter", np.nextafter, _same, lambda *_: None)
 erf = elementwise(
     "erf",
     _erf,
@@ -173,18 +241,19 @@ erf = elementwise(
     lambda g, out, x: multiply(g, multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))),
     operations=_POLYNOMIAL,
 )
-absolute = _libm("absolute", np.absolute, lambda g, out, x: multiply(g, sign(x)), c_name="fabs", operations=1)
-sign = _exact("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}")
+absolute = _libm("absolute", np.absolute, lambda g, out, x: multiply(g, sign(x)), operations=1)
+sign = _ordered("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}")
 floor = _libm("floor", np.floor, operations=1)
 rint = _libm("rint", np.rint, operations=1)
 
 equal = _exact("equal", np.equal, "{0} == {1}", dtype=dtypes.bool_)
-less = _exact("less", np.less, "{0} < {1}", dtype=dtypes.bool_)
-less_equal = _exact("less_equal", np.less_equal, "{0} <= {1}", dtype=dtypes.bool_)
+less = _ordered("less", np.less, "{0} < {1}", dtype=dtypes.bool_)
+less_equal = _ordered("less_equal", np.less_equal, "{0} <= {1}", dtype=dtypes.bool_)
 bitwise_and = _exact("bitwise_and", np.bitwise_and, "{0} & {1}")
 bitwise_or = _exact("bitwise_or", np.bitwise_or, "{0} | {1}")
 bitwise_xor = _exact("bitwise_xor", np.bitwise_xor, "{0} ^ {1}")
 right_shift = _exact("right_shift", np.right_shift, "SHIFT({0}, {1})")
+left_shift = _exact("left_shift", np.left_shift, "(u64)({1}) < 8 * sizeof({0}) ? (u64)({0}) << {1} : 0")
 
 where = _exact(
     "where",
@@ -197,12 +266,46 @@ where = _exact(
 )
 
 
+def _between_parts(
+    name: str,
+    function: Callable[..., Any],
+    expression: str,
+    dtype: Callable[[np.dtype], np.dtype],
+    gradient: Callable[[int, Value], Value],
+) -> Primitive:
+    """A linear map between complex numbers and their parts. `gradient` takes an operand's index and a cotangent."""
+    return Primitive(
+        name,
+        lambda *types: pointwise_rule(name, types, dtype(types[0].dtype), (tuple(range(len(types))),)),
+        lambda block, *arrays: function(*arrays),
+        lambda index, g, *_: gradient(index, g),
+        Kind.ELEMENTWISE,
+        expression=lambda op: expression,
+        function=function,
+    )
+
+
+def _joined(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
+    """`real + 1j * imag` would make NaN of an infinite part."""
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), dtypes.complex_of(real.dtype))
+    result.real, result.imag = real, imag
+    return result
+
+
+real = _between_parts("real", np.real, "__real__ {0}", dtypes.real_of, lambda _, g: from_parts(g, 0))
+imag = _between_parts("imag", np.imag, "__imag__ {0}", dtypes.real_of, lambda _, g: from_parts(0, g))
+conj = _between_parts("conj", np.conj, "~{0}", dtypes.complex_of, lambda _, g: conj(g))
+from_parts = _between_parts(
+    "from_parts", _joined, "__builtin_complex({0}, {1})", dtypes.complex_of, lambda at, g: imag(g) if at else real(g)
+)
+
 _WIDE = dtypes.float64, dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64
 """On their way to half precision, these would be rounded to float32 first."""
 
 
 def _cast_rule(x: TensorType, dtype: np.dtype) -> Rule:
-    widens = x.dtype in dtypes.FLOATS and dtype in dtypes.FLOATS and dtype.itemsize > x.dtype.itemsize
+    dtypes.check_cast(x.dtype, dtype)
+    widens = x.dtype in dtypes.INEXACT and dtype in dtypes.INEXACT and dtypes.promote([x.dtype, dtype]) == dtype
     return pointwise_rule("cast", (x,), dtype, ((0,),) if widens or dtype == x.dtype else ())
 
 
@@ -215,11 +318,17 @@ def _converted_back(op: Op, x: Value, first: Primitive) -> Value | None:
     return x.inputs[0] if _is_made_by(x, first) and x.op.operands[0] is op.type else None
 
 
+def _cast_gradient(index: int, g: Value, out: Value, x: Value, dtype: np.dtype) -> Value:
+    if _is_made_by(x, narrow):
+        return g
+    return cast(real(g) if g.dtype in dtypes.COMPLEX and x.dtype in dtypes.FLOATS else g, dtype=x.dtype)
+
+
 cast: Primitive = Primitive(
     "cast",
     _cast_rule,
     lambda block, x, dtype: x.astype(dtype),
-    lambda index, g, out, x, dtype: g if _is_made_by(x, narrow) else cast(g, dtype=x.dtype),
+    _cast_gradient,
     Kind.ELEMENTWISE,
     simplify=lambda op, x: _converted_back(op, x, narrow) or if_same_type(op, x),
     expression=lambda op: (

@@ -98,7 +98,11 @@ def _flops(op: Op) -> int:
 
 
 # Each group of rows times its matrix, and zeros for the other rows. A cut of the groups leaves a pending sum.
-grouped_dot = Primitive("grouped_dot", _dot_rule, _dot, _dot_gradient, Kind.CONTRACTION, flops=_flops)
+grouped_dot = Primitive(
+    "grouped_dot", _dot_rule, _dot, _dot_gradient, Kind.CONTRACTION, flops=_flops, takes_complex=False
+)
 
 # The gradient of the matrices, which have `shape`: for each group, its rows of x, transposed, times its rows of y.
-grouped_outer = Primitive("grouped_outer", _outer_rule, _outer, _outer_gradient, Kind.CONTRACTION, flops=_flops)
+grouped_outer = Primitive(
+    "grouped_outer", _outer_rule, _outer, _outer_gradient, Kind.CONTRACTION, flops=_flops, takes_complex=False
+)

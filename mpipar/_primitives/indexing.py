@@ -6,9 +6,9 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import IndexingError
-from mpipar._ir.graph import Value
+from mpipar._ir.graph import Value, constant
 from mpipar._ir.primitive import Block, Op, Primitive
-from mpipar._primitives.elementwise import equal, pointwise_rule, where
+from mpipar._primitives.elementwise import cast, divide, equal, maximum, multiply, pointwise_rule, where
 from mpipar._primitives.movement import broadcast, iota, reshape, zeros_like
 from mpipar._primitives.summation import LONGEST_RUN
 from mpipar._sharding.layout import Shape, TensorType
@@ -68,19 +68,22 @@ def _scatter_rule(updates: TensorType, index: TensorType, axis: int, shape: Shap
 def sums_in_float64(op: Op, table: Shape, updates: Shape) -> bool:
     """Whether so many of a scatter's updates could land on one element that a float32 sum of them would drift."""
     lines = math.prod(size for dim, size in enumerate(table) if dim != op.params["axis"])
-    return dtypes.computing(op.type.dtype) == dtypes.float32 and math.prod(updates) > LONGEST_RUN * lines
+    is_single = dtypes.computing(op.type.dtype) in (dtypes.float32, dtypes.complex64)
+    return is_single and math.prod(updates) > LONGEST_RUN * lines
 
 
 def _scatter(block: Block, updates: np.ndarray, index: np.ndarray, axis: int, shape: Shape, kind: str) -> np.ndarray:
-    wide = dtypes.float64 if sums_in_float64(block.op, block.shape, updates.shape) else dtypes.computing(updates.dtype)
+    wide = dtypes.computing(updates.dtype)
+    if sums_in_float64(block.op, block.shape, updates.shape):
+        wide = dtypes.promote([wide, dtypes.float64])
     table = np.zeros(block.shape, wide)
-    if kind == "max":
-        table[...] = dtypes.extreme(wide, highest=False)
+    if kind != "sum":
+        table[...] = dtypes.extreme(wide, highest=kind == "min")
     if table.size and updates.size:
         index = index - block.start[axis]
         held = np.broadcast_to((index >= 0) & (index < table.shape[axis]), updates.shape)
         flat = np.ravel_multi_index(_positions(table.shape, index, axis), table.shape, mode="clip")
-        combine = np.add if kind == "sum" else np.maximum
+        combine = {"sum": np.add, "max": np.maximum, "min": np.minimum}[kind]
         combine.at(table.reshape(-1), np.broadcast_to(flat, updates.shape)[held], updates[held].astype(wide))
     return table.astype(updates.dtype, copy=False)
 
@@ -95,13 +98,21 @@ gather = Primitive(
     ),
 )
 
-# The transpose of gather: the "sum" of the updates that land on each element, or (for integers only) their "max".
-scatter = Primitive(
-    "scatter",
-    _scatter_rule,
-    _scatter,
-    lambda _, g, out, updates, index, axis, shape, kind: broadcast(gather(g, index, axis=axis), shape=updates.shape),
-)
+
+def _scatter_gradient(
+    _: int, g: Value, out: Value, updates: Value, index: Value, axis: int, shape: Shape, kind: str
+) -> Value:
+    if kind == "sum":
+        return broadcast(gather(g, index, axis=axis), shape=updates.shape)
+    wins = equal(updates, gather(out, index, axis=axis))  # ties share the gradient equally
+    winners = where(wins, constant(1, dtypes.computing(g.dtype)), 0)
+    count = scatter(winners, index, axis=axis, shape=shape, kind="sum", hint=out.type.layout)
+    share = divide(winners, maximum(gather(count, index, axis=axis), 1))
+    return multiply(gather(g, index, axis=axis), cast(share, dtype=g.dtype))
+
+
+# The transpose of gather: the "sum" of the updates that land on each element, or their "max" or "min".
+scatter = Primitive("scatter", _scatter_rule, _scatter, _scatter_gradient)
 
 
 def _put_rule(updates: TensorType, index: TensorType, table: TensorType, axis: int) -> Rule:

@@ -6,14 +6,15 @@ import itertools
 import numpy as np
 
 from mpipar._base import dtypes
+from mpipar._base.errors import DTypeError
 from mpipar._ir.primitive import Block, Primitive
 from mpipar._sharding.crossing import Totals
 from mpipar._sharding.layout import Shape, TensorType
-from mpipar._sharding.rule import Rule, all_but, never
+from mpipar._sharding.rule import Result, Rule, all_but, never
 
 
 def _accumulator(x: np.ndarray) -> np.dtype:
-    return dtypes.float64 if x.dtype in dtypes.FLOATS else x.dtype
+    return dtypes.promote([x.dtype, dtypes.float64]) if x.dtype in dtypes.INEXACT else x.dtype
 
 
 def _sum_of(x: np.ndarray, axis: int, taken: slice) -> np.ndarray:
@@ -41,15 +42,25 @@ def _cumsum(block: Block, x: np.ndarray, *totals: np.ndarray, axis: int, reverse
     return (np.flip(sums, axis) if reverse else sums).astype(x.dtype, copy=False)
 
 
-def _argsort_rule(x: TensorType, axis: int, descending: bool) -> Rule:
-    return Rule(x.shape, dtypes.int64, (all_but(x.ndim, axis),), all_but(x.ndim, axis))
+def _sort_rule(*types: TensorType, axis: int, descending: bool, keys: int) -> Rule:
+    if any(t.dtype in dtypes.COMPLEX for t in types[:keys]):
+        raise DTypeError("complex numbers have no order; sort by .real or abs() of them")
+    shape, factors = types[0].shape, all_but(types[0].ndim, axis)
+    operands = tuple(
+        tuple(f if size == full else None for f, size, full in zip(factors, t.shape, shape)) for t in types
+    )
+    return Rule(
+        shape, types[0].dtype, operands, factors, further=tuple(Result(shape, t.dtype, factors) for t in types[1:])
+    )
 
 
-def _argsort(block: Block, x: np.ndarray, axis: int, descending: bool) -> np.ndarray:
-    x = x.astype(dtypes.computing(x.dtype), copy=False)
-    if descending:
-        return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, "stable"), axis)
-    return np.argsort(x, axis, "stable")
+def _sort(block: Block, *arrays: np.ndarray, axis: int, descending: bool, keys: int) -> list[np.ndarray]:
+    first, arrays = arrays[0].astype(dtypes.computing(arrays[0].dtype), copy=False), np.broadcast_arrays(*arrays)
+    if len(arrays) == 1:
+        ascending = np.sort(first, axis).astype(arrays[0].dtype, copy=False)
+        return [np.flip(ascending, axis) if descending else ascending]
+    order = np.lexsort([~arrays[1] if descending else arrays[1], first][-keys:], axis)
+    return [np.take_along_axis(x, np.flip(order, axis) if descending else order, axis) for x in arrays]
 
 
 # The sums along `axis` from each of `ends` to the next.
@@ -63,5 +74,6 @@ cumsum = Primitive(
     lambda index, g, out, x, axis, reverse: cumsum(g, axis=axis, reverse=not reverse),
 )
 
-# Equal elements keep their order in both directions, and NaN counts as the largest.
-argsort = Primitive("argsort", _argsort_rule, _argsort, None)
+# All operands in the order of the first, in which NaN is the largest. The others broadcast to it. With 2 `keys`, the
+# second operand holds integers that break ties, ascending in both directions.
+sort = Primitive("sort", _sort_rule, _sort, None, has_several_results=True)

@@ -39,7 +39,9 @@ def _rule(*types: TensorType, slides: Slides, before: Shape, shape: Shape, sprea
     reaches = [*map(places_met if spreads else elements_met, images[2:], pooled[2:], slides, before)]
     read = [at for at in (0, 2 if spreads else 1) if at < len(types) and types[at].ndim]
     halos = Halos({(at, dim): reach for at in read for dim, reach in enumerate(reaches, 2)})
-    return Rule(shape, types[0].dtype, operands, dims, ((0,),) if is_linear else (), fits=fits, crossing=halos)
+    return Rule(
+        shape, types[0].dtype, operands, dims, ((0,),) if is_linear else (), fits=fits, crossing=halos, examples=0
+    )
 
 
 def local_geometry(block: Block, shapes: Sequence[Shape]) -> tuple[Shape, Shape]:
@@ -106,9 +108,15 @@ def _spread_gradient(index: int, g: Value, out: Value, x: Value, *contest: Value
     return None if index else window_sum(g, *contest, shape=x.shape, **params)
 
 
-window_max = Primitive("window_max", partial(_rule, spreads=False, is_linear=False), _max, _max_gradient)
+window_max = Primitive(
+    "window_max", partial(_rule, spreads=False, is_linear=False), _max, _max_gradient, takes_complex=False
+)
 window_sum = Primitive(
-    "window_sum", partial(_rule, spreads=False, is_linear=True), partial(_sum, spreads=False), _sum_gradient
+    "window_sum",
+    partial(_rule, spreads=False, is_linear=True),
+    partial(_sum, spreads=False),
+    _sum_gradient,
+    takes_complex=False,
 )
 window_spread = Primitive(
     "window_spread", partial(_rule, spreads=True, is_linear=True), partial(_sum, spreads=True), _spread_gradient

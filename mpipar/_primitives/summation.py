@@ -18,7 +18,7 @@ def blocked_sum(x: np.ndarray, axes: Axes) -> np.ndarray:
     """The sum over `axes`, which stay with size 1."""
     terms = math.prod([x.shape[axis] for axis in axes])
     is_contiguous = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
-    if x.dtype.kind != "f" or terms <= (_PAIRWISE_TERMS if is_contiguous else LONGEST_RUN):
+    if x.dtype.kind not in "fc" or terms <= (_PAIRWISE_TERMS if is_contiguous else LONGEST_RUN):
         return np.add.reduce(x, axes, x.dtype, keepdims=True)
     axis = max(axes, key=x.shape.__getitem__)
     blocks = x.shape[axis] // LONGEST_RUN
@@ -28,10 +28,10 @@ def blocked_sum(x: np.ndarray, axes: Axes) -> np.ndarray:
 
 
 def blocked_matmul(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """`x @ y`. A long float32 contraction is cut into pieces, whose products are added in float64."""
-    if x.shape[-1] <= _PRODUCT_DEPTH or x.dtype != np.float32:
+    """`x @ y`. A long contraction in single precision is cut into pieces, whose products are added in double."""
+    if x.shape[-1] <= _PRODUCT_DEPTH or x.dtype not in (np.float32, np.complex64):
         return x @ y
-    total = np.zeros((*x.shape[:-1], y.shape[-1]))
+    total = np.zeros((*x.shape[:-1], y.shape[-1]), np.promote_types(x.dtype, np.float64))
     for start in range(0, x.shape[-1], _PRODUCT_DEPTH):
         total += x[..., start : start + _PRODUCT_DEPTH] @ y[..., start : start + _PRODUCT_DEPTH, :]
     return total.astype(x.dtype)

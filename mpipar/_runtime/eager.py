@@ -52,6 +52,11 @@ class Eager(Partitioning):
         return self.world.rank
 
     @cached_property
+    def threads(self) -> int:  # type: ignore[override]
+        """How many each rank computes with."""
+        return session().threads
+
+    @cached_property
     def network(self) -> Network:  # type: ignore[override]
         """Where the ranks are."""
         return session().network

@@ -45,7 +45,7 @@ class _Checker(Eager):
 
     def run(self, op: Op, operands: tuple[Value, ...], results: tuple[Value, ...], why: str) -> None:
         super().run(op, operands, results, why)
-        if not any(result.dtype in dtypes.FLOATS for result in results):
+        if not any(result.dtype in dtypes.INEXACT for result in results):
             return
         found = any(map(_has_nan, results))
         if not all(type.layout.is_whole for type in op.types) or op.grid.size < self.world.size:
@@ -67,4 +67,4 @@ class _Checker(Eager):
 
 
 def _has_nan(value: Value) -> bool:
-    return value.dtype in dtypes.FLOATS and value.data is not None and bool(np.isnan(host_block(value)).any())
+    return value.dtype in dtypes.INEXACT and value.data is not None and bool(np.isnan(host_block(value)).any())

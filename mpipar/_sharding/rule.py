@@ -42,6 +42,8 @@ class Rule:
     """What ranks fetch from each other where blocks do not coincide. Without it, such a cut is gathered."""
     must_fit: tuple[Factor, ...] = ()
     """The factors for which `crossing` is no help."""
+    examples: Factor | None = None
+    """A factor whose entries are treated alike, wherever they stand, in a call that takes only so many dims."""
     further: tuple[Result, ...] = ()
     """The results after the first, for a primitive that has several."""
 

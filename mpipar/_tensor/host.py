@@ -16,21 +16,27 @@ from mpipar._runtime.consensus import agree
 from mpipar._sharding.layout import Layout, TensorType, replicated
 from mpipar._tensor.foreign import is_torch_tensor, torch_values
 
+_DOUBLES = frozenset({dtypes.float64, dtypes.complex128})
+
 
 def as_array(data: Any, dtype: Any = None) -> np.ndarray:
-    """`data` as an array, not copied if it is one. What has a dtype keeps it; Python's floats are float32."""
+    """`data` as an array, not copied if it is one. What has a dtype keeps it; Python's floats get the default one."""
     if hasattr(data, "__array__") or hasattr(data, "__dlpack__"):
-        array = _real_array(data)
+        array = _plain_array(data)
     else:
         try:
-            found = {_real_array(part).dtype for part in _parts_with_dtypes(data)}
+            parts = list(_parts_with_dtypes(data))
+            found = {_plain_array(part).dtype for part in parts if type(part) is not complex}
+            if dtype is not None and any(np.iscomplexobj(part) for part in parts):
+                dtypes.check_cast(dtypes.complex128, dtypes.as_dtype(dtype))
             array = np.asarray(data, None if dtype is None else dtypes.as_dtype(dtype))
         except (ValueError, OverflowError) as error:
             raise DTypeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
         if array.dtype.kind in "OUS":
             raise DTypeError(f"expected a tensor, an array or a number, not {type(data).__name__}")
-        if array.dtype == dtypes.float64 and dtype is None and not any(np.issubdtype(x, np.float64) for x in found):
-            array = array.astype(dtypes.float32)
+        if array.dtype in _DOUBLES and dtype is None and _DOUBLES.isdisjoint(x.newbyteorder("=") for x in found):
+            default = dtypes.get_default_dtype()
+            array = array.astype(default if array.dtype == dtypes.float64 else dtypes.complex_of(default), copy=False)
     if array.ndim > MAX_DIMS:
         raise ShapeError(f"a tensor may have {MAX_DIMS} dims, not {array.ndim}; merge some with reshape")
     return array
@@ -41,8 +47,8 @@ def is_masked(array: Any) -> bool:
     return type(array) is not np.ndarray and isinstance(array, np.ndarray) and bool(np.ma.is_masked(array))
 
 
-def _real_array(data: Any) -> np.ndarray:
-    """A plain array of `data`, unless that would drop a mask or imaginary parts."""
+def _plain_array(data: Any) -> np.ndarray:
+    """A plain array of `data`, unless that would drop a mask."""
     if is_torch_tensor(data):
         data = torch_values(data)
     array = (
@@ -50,8 +56,6 @@ def _real_array(data: Any) -> np.ndarray:
     )
     if is_masked(array):
         raise DTypeError("a tensor has no mask; pass array.filled(value), and the mask as a tensor of its own")
-    if array.dtype.kind == "c":
-        raise DTypeError(f"complex numbers ({array.dtype}) are not supported; pass .real and .imag separately")
     return np.asarray(array)
 
 
@@ -81,9 +85,10 @@ def holding(type: TensorType, block: np.ndarray, digest: int) -> Value:
 
 def from_whole(array: np.ndarray, layout: Layout | None = None, dtype: Any = None, check: bool = True) -> Value:
     """The value of an array that every rank has. Only this rank's block is copied."""
-    engine, array = now.engine, _real_array(array)
+    engine, array = now.engine, _plain_array(array)
     layout = layout or replicated(engine.grid, array.ndim)
     type = TensorType(array.shape, dtypes.as_dtype(array.dtype if dtype is None else dtype), layout)
+    dtypes.check_cast(array.dtype, type.dtype)
     digest = array_digest(array) if check and engine.grid.size > 1 and not engine.root.records else 0
     if check and not engine.records:  # under jit, ranks compare the plan's fingerprint, which includes the digest
         agree(

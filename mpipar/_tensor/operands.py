@@ -16,7 +16,8 @@ from mpipar._primitives.elementwise import cast
 from mpipar._tensor.foreign import is_torch_tensor
 from mpipar._tensor.host import as_array, from_whole, is_masked
 from mpipar._tensor.registry import OPERATORS
-from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._tensor.tensor import DEVICE, Tensor, read, wrap
+from mpipar._tensor.varying import Varying, input_for, sample_of
 
 Operand = Any
 """A Tensor, a NumPy array, a number or nested lists of numbers."""
@@ -24,16 +25,19 @@ Axis = int | Iterable[int] | None
 
 
 def is_scalar(x: Operand) -> bool:
-    """Whether `x` is a real Python or NumPy number."""
-    if isinstance(x, int | float):
+    """Whether `x` is a Python or NumPy number."""
+    if isinstance(x, int | float | complex):
         return True
-    return isinstance(x, np.generic | np.ndarray) and not x.ndim and x.dtype.kind != "c" and not is_masked(x)
+    return isinstance(x, np.generic | np.ndarray) and not x.ndim and not is_masked(x)
 
 
 def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
     """An operand's value, converted to `dtype` if one is given."""
     if isinstance(x, Tensor):
         return read(x) if dtype is None else converted(read(x), dtype)
+    if type(x) is Varying:
+        value = input_for(x, dtypes.as_dtype(as_array(sample_of(x)).dtype) if dtype is None else dtype)
+        return value or as_value(sample_of(x), dtype)
     if is_scalar(x):
         return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
     if _holds_tensors(x):  # NumPy would gather them, and lose their gradients
@@ -79,8 +83,8 @@ def for_comparison(*operands: Operand) -> list[Value]:
     has_floats = (isinstance(x, float) or getattr(x, "dtype", None) in dtypes.FLOATS for x in items)
     if dtype in dtypes.FLOATS and not any(has_floats):
         return [x if isinstance(x, Value) else as_value(x) for x in items]
-    if dtype in dtypes.FLOATS and any(isinstance(x, Value) and x.dtype in dtypes.INTEGERS for x in items):
-        dtype = dtypes.float64
+    if dtype in dtypes.INEXACT and any(isinstance(x, Value) and x.dtype in dtypes.INTEGERS for x in items):
+        dtype = dtypes.promote([dtype, dtypes.float64])
     if dtype in dtypes.HALVES:
         items = [x if isinstance(x, Value) else _rounded_in_range(x, dtype) for x in items]
     return _unrounded(items, dtype)
@@ -96,16 +100,22 @@ def common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[l
     """The operands as Values, but scalars as they are, and the dtype to which they promote."""
     items = [read(x) if isinstance(x, Tensor) else x if is_scalar(x) else as_value(x) for x in operands]
     present = {x.type.dtype for x in items if isinstance(x, Value)}
-    if present.isdisjoint(dtypes.FLOATS):
-        present |= {_scalar_dtype(x, present) for x in items if not isinstance(x, Value)}
-    if floating and present.isdisjoint(dtypes.FLOATS):
-        return items, dtypes.float32
+    if present.isdisjoint(dtypes.INEXACT):
+        present |= {_scalar_dtype(sample_of(x), present) for x in items if not isinstance(x, Value)}
+    elif any([type(x) not in (Value, int, float) and np.iscomplexobj(sample_of(x)) for x in items]):
+        present.add(dtypes.complex64)
+    if floating and present.isdisjoint(dtypes.INEXACT):
+        return items, dtypes.get_default_dtype()
     return items, present.pop() if len(present) == 1 else dtypes.promote(present)
 
 
 def all_converted(items: Iterable[Any], dtype: np.dtype) -> list[Value]:
     """Values and scalars as Values of `dtype`."""
-    return [converted(x, dtype) if isinstance(x, Value) else constant(x, dtype) for x in items]
+    return [converted(x, dtype) if isinstance(x, Value) else _number(x, dtype) for x in items]
+
+
+def _number(x: Any, dtype: np.dtype) -> Value:
+    return as_value(x, dtype) if type(x) is Varying else constant(x, dtype)
 
 
 def _unrounded(items: list[Any], dtype: np.dtype) -> list[Value]:
@@ -127,8 +137,9 @@ def _is_exact_in(half: np.dtype, item: Any) -> bool:
 def _scalar_dtype(number: Any, others: set[np.dtype]) -> np.dtype:
     """What a scalar adds to integer operands. A Python int takes their dtype if it fits."""
     dtype = as_array(number).dtype
-    if dtype in dtypes.FLOATS:
-        return dtypes.float32 if others else dtype
+    if dtype in dtypes.INEXACT:
+        default = dtypes.get_default_dtype()
+        return dtype if not others else default if dtype in dtypes.FLOATS else dtypes.complex_of(default)
     if type(number) is int and others - {dtypes.bool_}:
         common = dtypes.promote(others)
         if common in dtypes.FLOATS or np.iinfo(common).min <= number <= np.iinfo(common).max:
@@ -196,3 +207,9 @@ def broadcast_shape(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         found = " and ".join(map(str, shapes))
         raise ShapeError(f"cannot broadcast {what} of shapes {found}: trailing dims must be equal or 1") from None
+
+
+def check_device(device: Any) -> None:
+    """The array API standard's `device` argument, which has one value."""
+    if device not in (None, DEVICE):
+        raise ArgumentError(f"the only device is {DEVICE!r}, not {device!r}; mesh= and placements= lay a tensor out")

@@ -1,5 +1,6 @@
 """The Tensor: a user's handle on a value, with its gradient."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Role, Value, initializer_of
 from mpipar._partition.calls import move
 from mpipar._partition.tape import detached, trained_role
+from mpipar._partition.waste import warn_of_conversion
 from mpipar._runtime.state import host_block
 from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import replicated
@@ -20,6 +22,10 @@ from mpipar._sharding.placements import Placement, spell
 from mpipar._tensor.foreign import dlpack_capsule
 from mpipar._tensor.mesh import ProcessMesh, mesh_of
 from mpipar._tensor.registry import METHODS, OPERATORS
+
+DEVICE = "cpu"
+API_VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12"
+"""Of the array API standard."""
 
 
 def _method(name: str) -> Callable[..., "Tensor"]:
@@ -162,7 +168,7 @@ class Tensor:
             return
         if old.tracked and old.owner is None:
             raise GradientError("only a leaf's requires_grad can be changed; use .detach() on a computed tensor")
-        if wanted and old.dtype not in dtypes.FLOATS:
+        if wanted and old.dtype not in dtypes.INEXACT:
             raise DTypeError(f"only floats have gradients, not {old.dtype}; convert with .astype(mp.float32)")
         self._value = as_leaf(self, bool(wanted), trained_role(old) if wanted else old.role)
         self._value.owner = weakref.ref(self) if wanted else None
@@ -218,7 +224,13 @@ class Tensor:
         return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        warn_of_conversion(self._value.type)
         return np.asarray(Tensor.numpy(self), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ArgumentError(f"mpipar follows the array API standard up to {API_VERSIONS[-1]}, not {api_version!r}")
+        return sys.modules["mpipar"]
 
     def __dlpack__(self, **options: Any) -> Any:
         return dlpack_capsule(Tensor.numpy(self), **options)
@@ -244,6 +256,9 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __int__(self) -> int:
         return int(self.item())
@@ -286,7 +301,7 @@ class Tensor:
     def at(self) -> Any:
         """`x.at[key].set(v)` and `x.at[key].add(v)` are copies of `x` in which `x[key]` has changed.
 
-        Where the key repeats a place, the last value is set, and all are added.
+        Where the key repeats a place, the last value is set, and all are added. `.max(v)` and `.min(v)` count all too.
         """
         return METHODS["at"](self)
 
@@ -308,6 +323,25 @@ class Tensor:
         """`mp.transpose`, with the axes as a tuple or one by one."""
         return OPERATORS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
+    @property
+    def real(self) -> "Tensor":
+        """The real part."""
+        return OPERATORS["real"](self)
+
+    @property
+    def imag(self) -> "Tensor":
+        """The imaginary part."""
+        return OPERATORS["imag"](self)
+
+    @property
+    def device(self) -> str:
+        """`"cpu"`, for the array API standard. `mesh` and `placements` say where the tensor lies."""
+        return DEVICE
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> "Tensor":
+        """The same tensor, since there is one device."""
+        return OPERATORS["astype"](self, self.dtype, device=device)
+
     __hash__ = object.__hash__
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("subtract")
@@ -320,6 +354,8 @@ class Tensor:
     __and__, __rand__ = _binary("bitwise_and")
     __or__, __ror__ = _binary("bitwise_or")
     __xor__, __rxor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift")
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
     __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("floor_divide", "remainder", "power", "matmul"))
     __lt__, __gt__ = _binary("less")
@@ -356,6 +392,13 @@ class Tensor:
     log = _method("log")
     sqrt = _method("sqrt")
     tanh = _method("tanh")
+    conj = conjugate = _method("conj")
+    copy = _method("copy")
+    cumprod = _method("cumprod")
+    diagonal = _method("diagonal")
+    trace = _method("trace")
+    nonzero = _method("nonzero")
+    searchsorted = _method("searchsorted")
 
 
 def wrap(value: Value, cls: type = Tensor) -> Tensor:

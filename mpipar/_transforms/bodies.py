@@ -15,12 +15,15 @@ from mpipar._ir.graph import Graph, Role, Value
 from mpipar._runtime.threads import turn
 from mpipar._tensor.operands import as_value
 from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._tensor.varying import sample_of
 from mpipar._transforms.guards import ABSENT
 from mpipar._transforms.interception import Listener, current_listener, listening
 from mpipar._transforms.journal import Cell
 from mpipar._transforms.python_state import PythonState
 from mpipar._transforms.tracing import Trace
 from mpipar._transforms.trees import flatten
+
+_ADOPTED = {int: dtypes.INEXACT | dtypes.INTEGERS, float: dtypes.INEXACT, complex: dtypes.COMPLEX}
 
 
 class TracedBody:
@@ -51,7 +54,7 @@ class TracedBody:
             with _refusing_python_writes(roots, what) if roots else nullcontext():
                 self.structure = flatten(function([*map(wrap, placeholders)]), returned)
             self.leaves = [None if x is None else as_value(x) for x in returned]
-        self.numbers = {at: x for at, x in enumerate(returned) if type(x) in (int, float)}
+        self.numbers = {at: x for at, x in enumerate(returned) if type(x) in _ADOPTED}
         cells = list(trace.journal.cells.values())
         trace.journal.cells.clear()  # the trace is in a reference cycle, and must not keep the tensors alive
         for cell in cells:
@@ -101,12 +104,12 @@ def state_and_constants(*bodies: TracedBody) -> tuple[list[Tensor], list[Tensor]
 
 def can_adopt(number: Any, dtype: np.dtype) -> bool:
     """Whether `number` is a Python number that would take `dtype` in arithmetic with a tensor of that dtype."""
-    return type(number) in (int, float) and (dtype in dtypes.FLOATS or (type(number) is int and dtype.kind in "iu"))
+    return dtype in _ADOPTED.get(type(sample_of(number)), ())
 
 
 def _may_need_gradient(value: Value) -> bool:
     """Whether a body must be traced so that it can be differentiated for an input like `value`."""
-    return now.taping and value.dtype in dtypes.FLOATS
+    return now.taping and value.dtype in dtypes.INEXACT
 
 
 def _no_tensor() -> None:

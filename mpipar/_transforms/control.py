@@ -8,10 +8,10 @@ from mpipar._base.errors import ArgumentError, DTypeError, ShapeError
 from mpipar._base.location import user_line
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import Value
-from mpipar._partition.control import entry_type, run_while
+from mpipar._partition.control import entry_type
 from mpipar._partition.control_gradients import checkpointed_scan, differentiable_cond, differentiable_scan
 from mpipar._partition.layouts import on_all_ranks
-from mpipar._partition.requests import gradient_paths
+from mpipar._partition.tangents import differentiable_while
 from mpipar._partition.tape import guarded
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._tensor.operands import as_integer, as_value, converted
@@ -89,9 +89,9 @@ def scan(
     trains = any(x.tracked for x in first[: len(state)])
     with setting(taping=now.taping and not trains):
         results = differentiable_scan(*arguments) if every is None else checkpointed_scan(*arguments, every)
-    if trains:
+    if trains and now.taping:
         problem = "assigns to a tensor which requires a gradient, so it has none itself; put that tensor in the carry"
-        results = _without_gradient(results, first + walked.values + fixed, "scan", problem)
+        results = guarded(results, first + walked.values + fixed, f"scan (at {user_line()}) {problem}")
     return _finish(traced, state, results)
 
 
@@ -99,7 +99,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], carry: An
     """Run `carry = body(carry)` for as long as `cond(carry)`, a bool scalar, is true, and give the last carry.
 
     Both are traced, so a solver's whole iteration can be one plan. They may use tensors from outside, and communicate.
-    The number of steps is not known, so there is no reverse gradient: use `scan` for that.
+    The number of steps is not known, so there is no reverse gradient: use `scan` for that, or `jvp`.
 
     Args:
         cond: Gives a bool scalar.
@@ -117,13 +117,8 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], carry: An
     flag = _condition(cond(carried.tree(map(wrap, carried.values))), "while_loop")
     state, constants = state_and_constants(traced)
     first, fixed = [*map(read, state), *carried.values, flag], [*map(read, constants)]
-    graph = traced.graph(state, constants)
-    reached = frozenset[int]().union(*gradient_paths(graph))
-    sources = first + [x for at, x in enumerate(fixed, len(first)) if at in reached]
-    problem = "has no reverse gradient; use scan, or detach"
-    return _finish(traced, state, _without_gradient(run_while((graph,), first, fixed), sources, "while_loop", problem))[
-        0
-    ]
+    refusal = f"while_loop (at {user_line()}) has no reverse gradient; use scan or jvp, or detach"
+    return _finish(traced, state, differentiable_while(traced.graph(state, constants), first, fixed, refusal))[0]
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
@@ -216,13 +211,6 @@ def _replaced(leaves: Sequence[Any], items: Iterable[Any]) -> list[Any]:
     """`leaves`, with `items` in place of those that are not None."""
     remaining = iter(items)
     return [None if leaf is None else next(remaining) for leaf in leaves]
-
-
-def _without_gradient(results: list[Value], operands: list[Value], what: str, problem: str) -> list[Value]:
-    """`results`, which raise if a gradient for `operands` is asked of them."""
-    if not (now.taping and any(x.tracked for x in operands)):
-        return results
-    return guarded(results, operands, f"{what} (at {user_line()}) {problem}")
 
 
 def _finish(traced: TracedBody, state: list[Tensor], results: list[Value]) -> Any:

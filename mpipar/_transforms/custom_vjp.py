@@ -173,8 +173,9 @@ class _BackwardRule:
         outputs, saved, count = self.result.values, self.residuals.values, len(operands)
         if not outputs:
             return []
-        own_results = {at: x for at, x in enumerate(outputs) if x in own and x.dtype in dtypes.FLOATS}
-        pull_back, captured = self._traced() if now.transcript is not None else (self._cotangents, [])
+        own_results = {at: x for at, x in enumerate(outputs) if x in own and x.dtype in dtypes.INEXACT}
+        is_traced = now.transcript is not None or now.engine.ignores_layouts
+        pull_back, captured = self._traced() if is_traced else (self._cotangents, [])
 
         def rule(seeds: dict[int, Value], results: Sequence[Value], given: Sequence[Value]) -> list[Value | None]:
             all_seeds = [seeds.get(at) or filled(x.type, 0, x) for at, x in enumerate(results)]
@@ -194,7 +195,9 @@ class _BackwardRule:
             "a backward rule",
         )
         if traced.written:
-            raise TraceError(f"under jit, the backward rule of {self.name} cannot assign or draw random numbers")
+            raise TraceError(
+                f"under jit and vmap, the backward rule of {self.name} cannot assign or draw random numbers"
+            )
         graph, is_given = traced.graph([], traced.captured), [x is not None for x in traced.leaves]
 
         def pull_back(operands: list[Value]) -> list[Value | None]:

@@ -70,7 +70,7 @@ def local_map(
             types = [x.type for x in results]
             rule = partial(call.gradients, vjp, types, is_single, are_standard)
             results = [
-                with_gradient([x], call.operands, partial(rule, index))[0] if x.dtype in dtypes.FLOATS else x
+                with_gradient([x], call.operands, partial(rule, index))[0] if x.dtype in dtypes.INEXACT else x
                 for index, x in enumerate(results)
             ]
         return wrap(results[0]) if is_single else tuple(map(wrap, results))
@@ -153,7 +153,7 @@ class _Call:
                     "needs out_shapes"
                 )
             return self._of_any_shape(function, outputs)
-        common = dtypes.promote([x.dtype for x in self.operands] or [dtypes.float32])
+        common = dtypes.promote([x.dtype for x in self.operands] or [dtypes.get_default_dtype()])
         types = [
             TensorType(shape, common if dtype is None else dtype, self._layout(placements, len(shape)))
             for (shape, dtype), placements in zip(declared, outputs)
@@ -223,7 +223,7 @@ class _Call:
         if not are_standard:
             raise GradientError(f"the local_map at {self._where} has a gradient only for blocks of the standard sizes")
         layout = results[index].layout
-        floats = {at: x.type for at, x in zip(self._positions, operands) if x.dtype in dtypes.FLOATS}
+        floats = {at: x.type for at, x in zip(self._positions, operands) if x.dtype in dtypes.INEXACT}
         wanted = {at: _gradient_type(type, layout) for at, type in floats.items()}
 
         def function(blocks: list[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -261,7 +261,7 @@ def _gradient_type(operand: TensorType, result: Layout) -> TensorType:
 
 
 def _kind(dtype: np.dtype) -> str:
-    return "float" if dtype in dtypes.FLOATS else "integer" if dtype in dtypes.INTEGERS else dtype.name
+    return "float" if dtype in dtypes.FLOATS else "integer" if dtype in dtypes.INTEGERS else dtype.kind
 
 
 def _read_only(block: np.ndarray) -> np.ndarray:

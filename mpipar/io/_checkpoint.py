@@ -232,7 +232,8 @@ def check_fit(
         "wrong dtype of": [
             f"{key!r} ({stored.dtype} in the file, {dtype} here)"
             for key, (dtype, _, stored) in common.items()
-            if not ({dtype, stored.dtype} <= dtypes.FLOATS or np.can_cast(stored.dtype, dtype))
+            if not any({dtype, stored.dtype} <= kind for kind in (dtypes.FLOATS, dtypes.COMPLEX))
+            and not np.can_cast(stored.dtype, dtype)
         ],
     }
     if strict or (wanted and not common):

@@ -18,6 +18,8 @@ from mpipar.io._together import together
 
 METADATA = "__metadata__"
 CHECKSUMS = "mpipar.checksums"
+COMPLEX = "mpipar.complex"
+"""Lists the arrays whose last dim holds a real and an imaginary part: the format has no complex128."""
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _NAMES = {dtype: dtypes.short_name(dtype).upper() for dtype in dtypes.SUPPORTED}
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
@@ -50,11 +52,12 @@ def write_file(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str]
 
 
 def _header(places: Mapping[str, Stored], metadata: dict[str, str]) -> bytes:
-    entries: dict[str, Any] = {METADATA: metadata}
+    paired = [key for key, at in places.items() if at.dtype in dtypes.COMPLEX]
+    entries: dict[str, Any] = {METADATA: metadata | {COMPLEX: json.dumps(paired)} if paired else metadata}
     for key, at in places.items():
         entries[key] = {
-            "dtype": _NAMES[at.dtype],
-            "shape": at.shape,
+            "dtype": _NAMES[dtypes.real_of(at.dtype)],
+            "shape": (*at.shape, 2) if key in paired else at.shape,
             "data_offsets": [at.offset, at.offset + at.nbytes],
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
@@ -90,9 +93,22 @@ def read_header(file: BinaryIO, path: Path, checksums: bool = True) -> tuple[dic
         end += stored.nbytes
     if end != size:
         raise FormatError(f"{path} is damaged: {size - end:,} bytes follow its last tensor")
+    arrays |= _complex_arrays(arrays, metadata, path)
     if checksums:
         arrays |= {key: arrays[key]._replace(checksum=n) for key, n in _checksums(metadata, path) if key in arrays}
     return arrays, metadata
+
+
+def _complex_arrays(arrays: Mapping[str, Stored], metadata: Mapping[str, str], path: Path) -> dict[str, Stored]:
+    try:
+        pairs = {key: arrays[key] for key in json.loads(metadata.get(COMPLEX, "[]")) if key in arrays}
+        if all(at.shape[-1:] == (2,) and at.dtype in (dtypes.float32, dtypes.float64) for at in pairs.values()):
+            return {
+                key: at._replace(dtype=dtypes.complex_of(at.dtype), shape=at.shape[:-1]) for key, at in pairs.items()
+            }
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise FormatError(f"{path} is damaged: the {COMPLEX} entry of its metadata does not list arrays of pairs")
 
 
 def _checksums(metadata: Mapping[str, str], path: Path) -> list[tuple[str, int]]:

@@ -40,4 +40,4 @@ class Composite(Module):
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype in dtypes.FLOATS
+    return isinstance(x, Tensor) and x.dtype in dtypes.INEXACT

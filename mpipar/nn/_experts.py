@@ -51,7 +51,7 @@ class MoE(Module):
         top_k: int,
         capacity: float | None = None,
         *,
-        dtype: Any = dtypes.float32,
+        dtype: Any = None,
     ) -> None:
         sizes = {"width": width, "hidden": hidden, "experts": experts, "top_k": top_k}
         width, hidden, experts, top_k = (as_integer(size, name, least=1) for name, size in sizes.items())

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from mpipar._ops.norms import batch_norm, group_norm
@@ -42,7 +41,7 @@ class _Conv(_Filtering):
         groups: int = 1,
         bias: bool = True,
         *,
-        dtype: Any = float32,
+        dtype: Any = None,
     ) -> None:
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         self._make_parameters(out_channels, in_channels, kernel_size, out_channels if bias else None, dtype)
@@ -66,7 +65,7 @@ class _ConvTranspose(_Filtering):
         bias: bool = True,
         dilation: Pair = 1,
         *,
-        dtype: Any = float32,
+        dtype: Any = None,
     ) -> None:
         self.stride, self.padding, self.output_padding = stride, padding, output_padding
         self.groups, self.dilation = groups, dilation
@@ -125,7 +124,7 @@ class _BatchNorm(Module):
     _dims: int
 
     def __init__(
-        self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True, *, dtype: Any = float32
+        self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True, *, dtype: Any = None
     ) -> None:
         self.weight = Parameter(_initial.constant(num_features, 1, dtype)) if affine else None
         self.bias = Parameter(_initial.constant(num_features, 0, dtype)) if affine else None
@@ -176,7 +175,7 @@ class GroupNorm(Module):
     """`mp.group_norm`. With `affine`, it has a `weight` and a `bias` for each channel."""
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = float32
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = None
     ) -> None:
         if as_integer(num_channels, "num_channels", least=0) % as_integer(num_groups, "num_groups", least=1):
             raise ArgumentError(f"num_groups={num_groups} must divide the {num_channels} channels")

@@ -17,15 +17,15 @@ from mpipar._tensor.tensor import Tensor, read, wrap
 
 def _later(shape: Any, dtype: Any, make: Callable[[TensorType], Value]) -> Tensor:
     shape = as_shape(shape)
-    return wrap(LazyValue(TensorType(shape, dtypes.as_dtype(dtype), replicated(now.engine.grid, len(shape))), make))
+    return wrap(LazyValue(TensorType(shape, dtypes.or_default(dtype), replicated(now.engine.grid, len(shape))), make))
 
 
-def constant(shape: Any, number: float, dtype: Any = dtypes.float32) -> Tensor:
+def constant(shape: Any, number: float, dtype: Any = None) -> Tensor:
     """All `number`."""
     return _later(shape, dtype, lambda type: filled(type, number))
 
 
-def normal(shape: Any, std: float, dtype: Any = dtypes.float32, zero_row: int | None = None) -> Tensor:
+def normal(shape: Any, std: float, dtype: Any = None, zero_row: int | None = None) -> Tensor:
     """Normal about 0, but for a row of zeros if one is named."""
     key = draws.next_key()
 
@@ -38,7 +38,7 @@ def normal(shape: Any, std: float, dtype: Any = dtypes.float32, zero_row: int | 
     return _later(shape, dtype, make)
 
 
-def uniform(shape: Any, bound: float, dtype: Any = dtypes.float32) -> Tensor:
+def uniform(shape: Any, bound: float, dtype: Any = None) -> Tensor:
     """From `-bound` to `bound`."""
     key = draws.next_key()
     return _later(shape, dtype, lambda type: draws.stretched(draws.uniform(key, type), 2 * bound, -bound, type))

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError
 from mpipar._base.pytorch import refuse_pytorch
 from mpipar._ops.activations import dropout, gelu, relu
@@ -33,7 +32,7 @@ class Linear(Module):
     _input_dim = 0
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, std: float | None = None, dtype: Any = float32
+        self, in_features: int, out_features: int, bias: bool = True, *, std: float | None = None, dtype: Any = None
     ) -> None:
         shape, bound = (in_features, out_features), 1 / math.sqrt(max(in_features, 1))
         if std is None:
@@ -64,7 +63,7 @@ class Embedding(Module):
         padding_idx: int | None = None,
         *,
         std: float = 1.0,
-        dtype: Any = float32,
+        dtype: Any = None,
     ) -> None:
         row = None
         if padding_idx is not None:
@@ -86,9 +85,7 @@ class Embedding(Module):
 class LayerNorm(Module):
     """`mp.layer_norm` over the last dims, with a `weight` and a `bias` of their shape."""
 
-    def __init__(
-        self, shape: int | Sequence[int], eps: float = 1e-5, bias: bool = True, *, dtype: Any = float32
-    ) -> None:
+    def __init__(self, shape: int | Sequence[int], eps: float = 1e-5, bias: bool = True, *, dtype: Any = None) -> None:
         self.weight = Parameter(_initial.constant(shape, 1, dtype))
         self.bias = Parameter(_initial.constant(shape, 0, dtype)) if bias else None
         self.eps = eps
@@ -101,7 +98,7 @@ class LayerNorm(Module):
 class RMSNorm(Module):
     """`mp.rms_norm` over the last dims, with a `weight` of their shape."""
 
-    def __init__(self, shape: int | Sequence[int], eps: float = 1e-6, *, dtype: Any = float32) -> None:
+    def __init__(self, shape: int | Sequence[int], eps: float = 1e-6, *, dtype: Any = None) -> None:
         self.weight = Parameter(_initial.constant(shape, 1, dtype))
         self.eps = eps
 

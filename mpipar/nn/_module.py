@@ -133,7 +133,7 @@ class Module(Stateful):
     def requires_grad_(self: SomeModule, requires_grad: bool = True) -> SomeModule:
         """Make all float parameters trainable or, with False, freeze them."""
         for parameter in self.parameters():
-            parameter.requires_grad = bool(requires_grad) and parameter.dtype in dtypes.FLOATS
+            parameter.requires_grad = bool(requires_grad) and parameter.dtype in dtypes.INEXACT
         return self
 
     def astype(self: SomeModule, dtype: Any) -> SomeModule:
@@ -146,6 +146,8 @@ class Module(Stateful):
         for _, x in _distinct(self, Tensor):
             if x.dtype in dtypes.FLOATS:
                 change_dtype(x, dtype)
+            elif x.dtype in dtypes.COMPLEX:
+                change_dtype(x, dtypes.complex_of(dtype))
         return self
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mpipar._base.dtypes import float32
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops.activations import check_dropout
 from mpipar._ops.recurrent import recurrent, weight_shapes
@@ -30,7 +29,7 @@ class _Recurrent(Module):
         bidirectional: bool = False,
         proj_size: int = 0,
         *,
-        dtype: Any = float32,
+        dtype: Any = None,
     ) -> None:
         check_dropout(dropout)
         self.input_size = as_integer(input_size, "input_size", least=1)

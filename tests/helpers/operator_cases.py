@@ -88,7 +88,28 @@ for name in ["sinh", "cosh", "arctan", "arcsinh"]:
 for name in ["arcsin", "arccos", "arctanh"]:
     case(name, 0.9 * np.tanh(X))
 case("arccosh", POSITIVE + 1)
-case("arctan2", X, ROW)
+for name in ["arctan2", "hypot", "copysign", "logaddexp", "nextafter"]:
+    case(name, X, ROW)
+for name in ["hypot", "copysign", "logaddexp", "arctan2"]:
+    case(name, ODD, ODD[2])
+for name in [
+    "deg2rad",
+    "rad2deg",
+    "trunc",
+    "positive",
+    "reciprocal",
+    "signbit",
+    "spacing",
+    "real",
+    "imag",
+    "conj",
+    "angle",
+]:
+    case(name, X)
+for name in ["isposinf", "isneginf"]:
+    case(name, ODD)
+for name in ["left_shift", "right_shift"]:
+    case(name, INTS, np.array([0, 1, 5, 31, 40], np.int32))
 for name in ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "maximum", "minimum"]:
     case(name, X, ROW)
     case(name, INTS, DIVISORS)

@@ -34,6 +34,10 @@ def distinct(*shape, dtype=np.float64, seed=0, low=-2.0, high=2.0):
     return np.asarray(low + (high - low) * (order + 0.3 + 0.01 * seed) / max(size, 1), dtype).reshape(shape)
 
 
+def distinct_complex(*shape, seed=0):
+    return distinct(*shape, seed=seed) + 1j * distinct(*shape, seed=seed + 13)
+
+
 def place(array, mesh, placements, requires_grad=False):
     """`array` on a mesh. A pending sum gets addends that are no multiples of it, so that a non-linear use shows."""
     x = mp.shard_tensor(array, mesh, [mp.Replicate() if p == mp.Partial() else p for p in placements], check=False)
@@ -41,7 +45,7 @@ def place(array, mesh, placements, requires_grad=False):
         block = x.local
         for placement, size, index in zip(placements, mesh.shape, mesh.coordinate or ()):
             if placement == mp.Partial():
-                noise = np.rint(3 * np.cos(9 * np.nan_to_num(block.astype(np.float64), posinf=0, neginf=0))) * (
+                noise = np.rint(3 * np.cos(9 * np.nan_to_num(block.real.astype(np.float64), posinf=0, neginf=0))) * (
                     2 * index - size + 1
                 )
                 block = (block * (index == 0) + noise).astype(array.dtype)
@@ -58,36 +62,38 @@ def close(actual, expected, tolerance=None):
     if actual.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
         return
-    tolerance = tolerance or {8: 1e-9, 4: 2e-5, 2: 2e-2}[actual.dtype.itemsize]
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    tolerance = tolerance or {8: 1e-9, 4: 2e-5, 2: 2e-2}[actual.real.dtype.itemsize]
+    wide = np.complex128 if "c" in (actual.dtype.kind, expected.dtype.kind) else np.float64
+    actual, expected = actual.astype(wide), expected.astype(wide)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.01)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
 def finite_difference(function, arrays, index, cotangent, step=1e-6):
-    """The gradient of `(function(*arrays) * cotangent).sum()` for one argument, element by element."""
-    gradient = np.zeros(arrays[index].shape)
-    for position in np.ndindex(gradient.shape):
+    """The gradient of `(function(*arrays) * cotangent.conj()).real.sum()` for one argument, element by element."""
+    is_complex = arrays[index].dtype.kind == "c"
+    gradient = np.zeros(arrays[index].shape, complex if is_complex else float)
+    for position, unit in itertools.product(np.ndindex(gradient.shape), [1, 1j] if is_complex else [1]):
         ends = []
         for sign in (1, -1):
-            moved = arrays[index].astype(np.float64)
-            moved[position] += sign * step
-            ends.append(np.sum(function(*arrays[:index], moved, *arrays[index + 1 :]) * cotangent))
-        gradient[position] = (ends[0] - ends[1]) / (2 * step)
+            moved = arrays[index].astype(gradient.dtype)
+            moved[position] += sign * step * unit
+            ends.append(np.sum(function(*arrays[:index], moved, *arrays[index + 1 :]) * np.conj(cotangent)).real)
+        gradient[position] += unit * (ends[0] - ends[1]) / (2 * step)
     return gradient
 
 
 def check_operator(ours, numpys, *arrays, gradients=True, layouts=8, compiled=1):
-    """Check the value and the gradients of `ours` against `numpys`, on float64 or integer `arrays`.
+    """Check the value and the gradients of `ours` against `numpys`, on float64, complex128 or integer `arrays`.
 
     `layouts` is how many seeded combinations of placements are tried, or None for every placement of every operand.
     The first `compiled` of them also run under jit.
     """
     mesh, expected = square_mesh(), np.asarray(numpys(*arrays))
-    floats = [i for i, a in enumerate(arrays) if gradients and a.dtype.kind == "f" and expected.dtype.kind == "f"]
-    cotangent = distinct(*expected.shape, seed=9)
+    floats = [i for i, a in enumerate(arrays) if gradients and a.dtype.kind in "fc" and expected.dtype.kind in "fc"]
+    cotangent = (distinct_complex if expected.dtype.kind == "c" else distinct)(*expected.shape, seed=9)
     wanted = [finite_difference(numpys, arrays, i, cotangent) for i in floats]
-    choices = [all_placements(mesh, a.ndim, a.dtype.kind == "f") for a in arrays]
+    choices = [all_placements(mesh, a.ndim, a.dtype.kind in "fc") for a in arrays]
     rng, count = np.random.default_rng(0), layouts or max(map(len, choices))
 
     def run(*tensors):

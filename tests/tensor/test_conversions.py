@@ -33,15 +33,23 @@ def test_what_has_a_dtype_keeps_it():
 
 MASKED = np.ma.masked_equal([1.0, -999], -999)
 LOSSY = [(x, "mask") for x in (MASKED, [MASKED], Dataset(MASKED), np.ma.masked, [1.0, np.ma.masked])]
-LOSSY += [(x, "complex") for x in (1j, np.complex64(1j), np.array(1j), np.array([1j, 2]), [1j, 2], [np.ones(2) * 1j])]
 
 
 @pytest.mark.parametrize("data, cause", LOSSY)
-def test_masks_and_imaginary_parts_are_refused_and_not_dropped(data, cause):
+def test_masks_are_refused_and_not_dropped(data, cause):
     x = mp.ones(2)
     uses = mp.tensor, lambda a: mp.tensor(a, mp.float32), lambda a: x * a, lambda a: mp.full(2, a, mp.float32)
     for use in *uses, lambda a: x < a, lambda a: mp.assign(x, a), mp.jit(mp.exp):
         with pytest.raises(mp.DTypeError, match=cause):
+            use(data)
+
+
+@pytest.mark.parametrize("data", [1j, np.complex64(1j), np.array(1j), np.array([1j, 2]), [1j, 2], [np.ones(2) * 1j]])
+def test_imaginary_parts_are_refused_and_not_dropped(data):
+    x = mp.ones(2)
+    uses = lambda a: mp.tensor(a, mp.float32), lambda a: mp.full(2, a, mp.float32), lambda a: mp.astype(a, mp.int32)
+    for use in *uses, lambda a: x < a, lambda a: mp.assign(x, a), lambda a: x.at[:].set(a), lambda a: x.at[:].add(a):
+        with pytest.raises(mp.DTypeError, match="complex"):
             use(data)
 
 

@@ -30,6 +30,8 @@ def converted(verb: str, dtype: np.dtype, expression: str) -> str:
 def literal(number: object, dtype: np.dtype) -> str:
     """An exact constant."""
     array = np.array(number, dtype)
+    if dtype in dtypes.COMPLEX:
+        return f"__builtin_complex({literal(array.real, array.real.dtype)}, {literal(array.imag, array.real.dtype)})"
     if dtype not in dtypes.FLOATS:
         return f"(({value_type(dtype)}){int(array) % 2**64}ull)"
     value = float(array)

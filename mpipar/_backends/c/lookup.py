@@ -45,7 +45,8 @@ class Lookup(KernelPattern):
         views, start = [result, index, data], block.start[axis]
         if op.primitive is put or not sums_in_float64(op, result.shape, data.shape):
             return _launch(views, axis, start, _SET if op.primitive is put else _ADD)._replace(first=first)
-        return _long_sums(views, axis, start)._replace(first=first) if min(result.size, data.size) < 2**32 else None
+        has_accumulators = result.dtype == dtypes.float32 and min(result.size, data.size) < 2**32
+        return _long_sums(views, axis, start)._replace(first=first) if has_accumulators else None
 
 
 _READ = "{value} = (u64)row < rows ? {cell} : 0;"

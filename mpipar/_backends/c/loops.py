@@ -20,7 +20,7 @@ from mpipar._ir.primitive import Kind
 from mpipar._primitives.summation import LONGEST_RUN
 
 _COMBINE = {"sum": "PLUS", "max": "MAX", "min": "MIN"}
-_BYTES = {"u8": 1, "float": 4}
+_BYTES = {"u8": 1, "float": 4, "c128": 16}
 _CHUNK = 1024
 """A row is reduced this many elements at a time, and the results of its chunks are combined in double."""
 
@@ -55,6 +55,10 @@ def zero_launch(target: View, threads: int) -> Launch:
 
 def _kind(value: Value) -> str:
     return value.op.params["kind"]
+
+
+def _doubled(value: Value) -> str:
+    return "c128" if value.dtype in dtypes.COMPLEX else "double"
 
 
 def _identity(value: Value) -> str:
@@ -162,7 +166,7 @@ class _Writer:
     def _total(self, value: Value) -> tuple[str, str, str]:
         """Each share of the loop reduces into an array of its own. Long sums are added up in double."""
         index = self.stores[value]
-        element = "double" if self._is_long_sum(value) else value_type(value.dtype)
+        element = _doubled(value) if self._is_long_sum(value) else value_type(value.dtype)
         offset, size = (
             self._reserve(element, f"total{index}", self.views[index].size),
             self.nest.number(self.views[index].size),
@@ -175,7 +179,7 @@ class _Writer:
         return element, offset, size
 
     def _is_long_sum(self, value: Value) -> bool:
-        is_float_sum = _kind(value) == "sum" and value.dtype in dtypes.FLOATS
+        is_float_sum = _kind(value) == "sum" and value.dtype in dtypes.INEXACT
         return is_float_sum and self.size > LONGEST_RUN * self.views[self.stores[value]].size
 
     def _is_blocked(self, value: Value) -> bool:
@@ -242,8 +246,8 @@ class _Writer:
                 after.append(f"for (i64 j = 0; j < length; j++) {wide} += {total}, {total} = 0;")
             return
         element = value_type(value.dtype)
-        is_long = value.dtype in dtypes.FLOATS and self.nest.length > _CHUNK
-        before.append(f"{'double' if is_long else element} {name}t = {_identity(value)};")
+        is_long = value.dtype in dtypes.INEXACT and self.nest.length > _CHUNK
+        before.append(f"{_doubled(value) if is_long else element} {name}t = {_identity(value)};")
         self._reserve(self._row_type(value), f"{name}r", min(self.nest.length, _CHUNK))
         writes.append(f"{name}r[j - chunk] = {term};")
         if element == "float":

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpipar._base import dtypes
 from mpipar._ops import activations as a
-from mpipar._ops import logic
+from mpipar._ops import floats, logic
 from mpipar._ops import pointwise as p
 from mpipar._ops import trigonometry as t
 from mpipar._ops.shapes import broadcast_to
@@ -141,8 +141,8 @@ rules(
         "bitwise_right_shift __rshift__": lambda x, y, like: wrap(
             right_shift(as_value(x, like.dtype), as_value(y, like.dtype))
         ),
-        "signbit": t.is_negative,
-        "copysign": lambda x, y, like: p.where(t.is_negative(in_dtype(y, like)), -abs(x), abs(x)),
+        "signbit": floats.signbit,
+        "copysign": lambda x, y, like: floats.copysign(in_dtype(x, like), in_dtype(y, like)),
         "isnan": logic.isnan,
         "isinf": logic.isinf,
         "isfinite": logic.isfinite,

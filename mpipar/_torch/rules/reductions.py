@@ -9,9 +9,10 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError
 from mpipar._ir.context import now
-from mpipar._ops import activations, assembly, norms, sorting
+from mpipar._ops import activations, assembly, sorting
 from mpipar._ops import reductions as r
 from mpipar._ops.indexing import take, take_along_axis
+from mpipar._ops.lengths import norm
 from mpipar._ops.pointwise import maximum, minimum, where
 from mpipar._tensor.operands import as_tensor
 from mpipar._tensor.tensor import Tensor
@@ -70,7 +71,7 @@ def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fals
         return (r.max if ord > 0 else r.min)(abs(x), dims, keepdims=keepdim)
     result = x if dims else abs(x)
     for step, at in enumerate(dims):  # the counts of nonzeros are added up
-        result = norms.norm(result, 1 if step and not ord else ord, at, keepdims=True)
+        result = norm(result, 1 if step and not ord else ord, at, keepdims=True)
     return result if keepdim else result.squeeze(dims)
 
 

@@ -8,6 +8,9 @@ typedef __UINT8_TYPE__ u8;
 typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
 typedef __UINT64_TYPE__ u64;
+typedef struct { u64 low, high; } u128; /* only ever copied */
+typedef _Complex float c64;
+typedef _Complex double c128;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")

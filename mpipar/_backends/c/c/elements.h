@@ -8,11 +8,31 @@ INLINE u32 to_bits(float value) { union { float value; u32 bits; } x = {value}; 
 #define MIN(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 #define SHIFT(a, b) ((u64)(b) < 8 * sizeof(a) ? (a) >> (b) : (a) < 0 ? -1 : 0)
 #define LIBM(name, x) _Generic((x), float: __builtin_##name##f(x), default: __builtin_##name(x))
-#define POW(x, y) _Generic((x), float: __builtin_powf(x, y), default: __builtin_pow(x, y))
+#define LIBM2(name, x, y) _Generic((x), float: __builtin_##name##f(x, y), default: __builtin_##name(x, y))
+#define CLIBM(name, z) _Generic((z), c64: __builtin_c##name##f(z), default: __builtin_c##name(z))
 #define EXP(x) _Generic((x), float: exp_float(x), default: __builtin_exp(x))
 #define LOG(x) _Generic((x), float: log_float(x), default: __builtin_log(x))
 #define ERF(x) _Generic((x), float: erf_float(x), default: __builtin_erf(x))
 #define TANH(x) _Generic((x), float: tanh_float(x), default: __builtin_tanh(x))
+
+/* C's own products and quotients of complex numbers call a library to rescue infinities, which NumPy's do not.
+   A quotient is scaled by the divisor's larger part (Smith, 1962), so that no square overflows. */
+#define COMPLEX(name, x, y) _Generic((x), c64: name##_c64, default: name##_c128)(x, y)
+#define COMPLEX_ARITHMETIC(type, part)                                                               \
+    INLINE type times_##type(type x, type y) {                                                       \
+        const part a = __real__ x, b = __imag__ x, c = __real__ y, d = __imag__ y;                   \
+        return __builtin_complex(a * c - b * d, a * d + b * c);                                      \
+    }                                                                                                \
+    INLINE type over_##type(type x, type y) {                                                        \
+        const int turns = LIBM(fabs, __real__ y) < LIBM(fabs, __imag__ y);                           \
+        const part a = turns ? __imag__ x : __real__ x, b = turns ? -__real__ x : __imag__ x;        \
+        const part c = turns ? __imag__ y : __real__ y, d = turns ? -__real__ y : __imag__ y;        \
+        const part ratio = d == 0 ? 0 : d / c, size = c + d * ratio;                                 \
+        return __builtin_complex((a + b * ratio) / size, (b - a * ratio) / size);                    \
+    }
+
+COMPLEX_ARITHMETIC(c64, float)
+COMPLEX_ARITHMETIC(c128, double)
 
 /* Polynomials are summed in pairs of terms, since a loop over them waits for the longest chain of operations. */
 

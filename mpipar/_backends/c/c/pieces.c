@@ -6,6 +6,7 @@ typedef struct { i64 size, from, to; } extent; /* a loop, and its strides in ele
 
 INLINE void copy_line(char *to, const char *from, extent line, i64 width) {
     if (line.from == 1 && line.to == 1) __builtin_memcpy(to, from, line.size * width);
+    else if (width == 16) COPY_LINE(u128);
     else if (width == 8) COPY_LINE(u64);
     else if (width == 4) COPY_LINE(u32);
     else if (width == 2) COPY_LINE(u16);

@@ -1,0 +1,93 @@
+"""LAPACK on whole matrices, whose batch dims broadcast and may be cut. The operators give them their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpipar._base import dtypes
+from mpipar._base.errors import LinAlgError
+from mpipar._ir.primitive import Block, Op, Primitive
+from mpipar._sharding.layout import TensorType, largest_block
+from mpipar._sharding.rule import Result, Rule, broadcast_factors
+
+_DTYPES: dict[str, Callable[[np.dtype], np.dtype]] = {
+    "": np.dtype,
+    "real": dtypes.real_of,
+    "complex": dtypes.complex_of,
+}
+
+
+def _routine(name: str, function: Callable[..., Any], signature: str, work: int, failure: str = "") -> Primitive:
+    """Declare a routine of NumPy's.
+
+    Args:
+        name: For plans and errors.
+        function: From stacks of matrices to a stack, or a tuple of them.
+        signature: A letter for each dim after the batch, as in `"mn->mk,real:k"`, where k is the least of m and n. A
+            result has the operands' dtype, unless it is marked as real or complex.
+        work: Its flops, in multiples of m n k.
+        failure: What it means if LAPACK gives up, for a routine in which it can.
+    """
+    operands, results = (side.split(",") for side in signature.split("->"))
+
+    def rule(*types: TensorType) -> Rule:
+        batch = np.broadcast_shapes(*(t.shape[:-2] for t in types))
+        sizes = {"k": min(types[0].shape[-2:])}
+        sizes.update(pair for letters, t in zip(operands, types) for pair in zip(letters, t.shape[-2:]))
+        first, *further = (
+            Result(
+                (*batch, *map(sizes.__getitem__, dims)),
+                _DTYPES[kind](types[0].dtype),
+                (*range(len(batch)), *[None] * len(dims)),
+            )
+            for kind, _, dims in (result.rpartition(":") for result in results)
+        )
+        factors = tuple((*broadcast_factors(t.shape[:-2], batch), None, None) for t in types)
+        return Rule(first.shape, first.dtype, factors, first.factors, further=tuple(further))
+
+    def evaluate(block: Block, *arrays: np.ndarray) -> list[np.ndarray]:
+        if any(not x.size for x in arrays) and all(0 in t.local_shape(block.rank) for t in block.op.types):
+            return [np.empty(t.local_shape(block.rank), t.dtype) for t in block.op.types]
+        try:
+            found = function(*arrays)
+        except np.linalg.LinAlgError:
+            raise LinAlgError(f"{name} got a matrix that {failure}") from None
+        return [np.asarray(x, t.dtype) for x, t in zip(found if results[1:] else [found], block.op.types)]
+
+    def flops(op: Op) -> int:
+        return work * op.operands[0].block_size * min(largest_block(op.operands[0].shape, op.operands[0].layout)[-2:])
+
+    return Primitive(name, rule, evaluate, None, flops=flops, may_fail=bool(failure), has_several_results=True)
+
+
+def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """One matrix for a whole batch is factored once."""
+    b = np.broadcast_to(b, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
+    if a.size != a.shape[-1] ** 2:
+        return np.linalg.solve(a[(None,) * (b.ndim - a.ndim)], b)
+    columns = np.moveaxis(b, -2, 0)
+    return np.moveaxis(
+        np.linalg.solve(a.reshape(a.shape[-2:]), columns.reshape(len(columns), -1)).reshape(columns.shape), 0, -2
+    )
+
+
+def _reduced_svd(a: np.ndarray) -> Any:
+    return np.linalg.svd(a, full_matrices=False)
+
+
+def _complete_q(a: np.ndarray) -> np.ndarray:
+    return np.linalg.qr(a, "complete")[0]
+
+
+_NO_CONVERGENCE = "keeps LAPACK from converging; look for NaN or infinity in it"
+
+solve = _routine("solve", _solve, "nn,nr->nr", 1, "is singular; use lstsq or pinv, or add to its diagonal")
+cholesky = _routine("cholesky", np.linalg.cholesky, "nn->nn", 1, "is not positive definite; add to its diagonal")
+det = _routine("det", np.linalg.det, "nn->", 1)
+slogdet = _routine("slogdet", np.linalg.slogdet, "nn->,real:", 1)
+eigh = _routine("eigh", np.linalg.eigh, "nn->real:n,nn", 9, _NO_CONVERGENCE)
+eig = _routine("eig", np.linalg.eig, "nn->complex:n,complex:nn", 25, _NO_CONVERGENCE)
+qr = _routine("qr", np.linalg.qr, "mn->mk,kn", 4)
+complete_q = _routine("complete_q", _complete_q, "mn->mm", 4)
+svd = _routine("svd", _reduced_svd, "mn->mk,real:k,kn", 14, _NO_CONVERGENCE)

@@ -1,0 +1,101 @@
+"""Fourier transforms against NumPy's, and what they send and hold."""
+
+import numpy as np
+import pytest
+from oracles import all_placements, check_operator, close, distinct, distinct_complex, kinds, place, square_mesh
+
+import mpipar as mp
+
+X, Z = distinct(3, 4, 5), distinct_complex(3, 4, 3)
+CALLS = [
+    ("fft", Z, {"n": 6, "axis": 1, "norm": "ortho"}),
+    ("ifft", X[0], {"n": 2, "axis": 0}),
+    ("fft", Z[0, 0], {}),
+    ("rfft", X, {"axis": 1, "norm": "forward"}),
+    ("irfft", Z, {"n": 7}),
+    ("irfft", Z[0], {"n": 1, "axis": 0}),
+    ("hfft", Z[0], {"norm": "forward"}),
+    ("ihfft", X[0], {}),
+    ("fft2", X, {"s": (3, 6)}),
+    ("ifft2", Z, {"axes": (2, 0)}),
+    ("rfft2", X[0], {}),
+    ("irfft2", Z[0], {"s": (4, 5), "norm": "ortho"}),
+    ("fftn", Z, {}),
+    ("ifftn", Z, {"norm": "forward"}),
+    ("rfftn", X, {"axes": (2, 0, 1)}),
+    ("irfftn", Z, {}),
+    ("fftshift", X, {}),
+    ("ifftshift", X, {"axes": -1}),
+]
+
+
+def test_every_transform_is_called():
+    assert {name for name, _, _ in CALLS} | {"fftfreq", "rfftfreq"} == set(mp.fft.__all__)
+
+
+@pytest.mark.mpi
+@pytest.mark.meshes
+@pytest.mark.parametrize("name, array, options", CALLS)
+def test_values_and_gradients(name, array, options):
+    ours, numpys = (lambda x, module=module: getattr(module, name)(x, **options) for module in (mp.fft, np.fft))
+    check_operator(ours, numpys, array, layouts=4, compiled=int(name.endswith("n")))
+
+
+@pytest.mark.mpi
+@pytest.mark.meshes
+def test_a_real_transform_and_its_inverse_under_every_layout():
+    mesh, x = square_mesh(), distinct(5, 2, 7)
+    for placements in all_placements(mesh, 3):
+        spectrum = mp.fft.rfftn(place(x, mesh, placements))
+        close(spectrum, np.fft.rfftn(x))
+        close(mp.fft.irfftn(spectrum, x.shape), x)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("forward, inverse", [("rfftn", "irfftn"), ("fftn", "ifftn")])
+@pytest.mark.parametrize("mesh, each_way", [({"x": 8}, 1), ({"x": 4, "y": 2}, 2)], ids=["slabs", "pencils"])
+def test_a_cut_costs_one_all_to_all_each_way_and_comes_back(forward, inverse, mesh, each_way):
+    with mp.dry_run(8, rank=5):
+        placements = [mp.Shard(1 + dim) for dim in range(len(mesh))]
+        u = mp.zeros((3, 64, 64, 64), mp.float64, mesh=mp.make_mesh(**mesh), placements=placements)
+        with mp.record_collectives() as there:
+            spectrum = getattr(mp.fft, forward)(u, axes=(1, 2, 3))
+        with mp.record_collectives() as back:
+            again = getattr(mp.fft, inverse)(spectrum, axes=(1, 2, 3))
+        assert kinds(there) == kinds(back) == ["all_to_all"] * each_way and again.placements == placements
+        assert 8 * np.prod(spectrum.local_shape) <= 1.15 * spectrum.size
+
+
+@pytest.mark.parametrize("dim", range(3))
+def test_a_complex_transform_takes_one_all_to_all_whichever_dim_is_cut(dim):
+    with mp.dry_run(4):
+        z = mp.zeros((16, 16, 16), mp.complex64, mesh=mp.make_mesh(x=4), placements=[mp.Shard(dim)])
+        for function in mp.fft.fftn, mp.fft.ifftn, mp.vmap(mp.fft.fft2):
+            with mp.record_collectives() as log:
+                function(z)
+            assert kinds(log) == ["all_to_all"] * (dim > 0 or function in (mp.fft.fftn, mp.fft.ifftn))
+
+
+def test_frequencies_and_dtypes():
+    for n in 1, 6, 7:
+        close(mp.fft.fftfreq(n, 0.3, dtype=mp.float64), np.fft.fftfreq(n, 0.3))
+        close(mp.fft.rfftfreq(n, 0.3), np.fft.rfftfreq(n, 0.3))
+    for dtype in mp.float32, mp.bfloat16, mp.int32:
+        assert (
+            mp.fft.rfft(mp.ones(4, dtype)).dtype == mp.complex64 and mp.fft.irfft(mp.ones(4, dtype)).dtype == mp.float32
+        )
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda: mp.fft.rfft(Z), mp.DTypeError, "real signal"),
+        (lambda: mp.fft.fft(X, 0), mp.ArgumentError, "at least 1"),
+        (lambda: mp.fft.fft(X, norm="unit"), mp.ArgumentError, "ortho"),
+        (lambda: mp.fft.fft2(X, (2, 2, 2)), mp.ShapeError, "one size for each"),
+        (lambda: mp.fft.fftn(X, axes=(0, 0)), mp.ShapeError, "twice"),
+    ],
+)
+def test_errors(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
