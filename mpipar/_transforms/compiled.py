@@ -11,6 +11,7 @@ import numpy as np
 from mpipar._backends.interface import Backend
 from mpipar._backends.selection import selected
 from mpipar._base import dtypes
+from mpipar._base.digest import array_digest
 from mpipar._base.errors import TraceError
 from mpipar._compiler.compile import Compilation
 from mpipar._ir.context import now, setting
@@ -23,8 +24,9 @@ from mpipar._runtime.executable import Executable
 from mpipar._runtime.session import session
 from mpipar._runtime.state import ResidentValue, copy_on_write
 from mpipar._sharding.layout import TensorType, replicated
-from mpipar._tensor.host import from_whole
+from mpipar._tensor.host import from_whole, holding
 from mpipar._tensor.tensor import Tensor, read, wrap
+from mpipar._tensor.varying import Formulas, Varying, without_data
 from mpipar._transforms import objects, trees
 from mpipar._transforms.guards import tensor_signature
 from mpipar._transforms.journal import Cell
@@ -58,6 +60,12 @@ class _Found(NamedTuple):
     position: int
 
 
+class _Formula(NamedTuple):
+    """Among the same leaves: a number that is computed from float arguments."""
+
+    number: int
+
+
 class _Made(NamedTuple):
     """Among the same leaves: an object that the function made around tensors, and that each call makes anew."""
 
@@ -69,13 +77,23 @@ class Compiled:
 
     The function gets a stand-in for each tensor argument and buffer, so that the trace serves any other of the same
     type in its place. Parameters in Modules, and the tensors whose ids are in `direct`, are known by identity.
+    With `formulas`, so do its float arguments, but for those that are pinned there.
     """
 
     def __init__(
-        self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], direct: Container[int]
+        self,
+        name: str,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        direct: Container[int],
+        formulas: Formulas | None = None,
     ) -> None:
-        self.name, trace = name, Trace(now.engine.root)
-        state = PythonState(lambda item, access: _stand_in(trace, item, access, direct))
+        def varying(name: str, position: int, number: float) -> Any:
+            return number if formulas is None or name in formulas.pinned else formulas.argument(name, position, number)
+
+        self.name, self._formulas, trace = name, formulas, Trace(now.engine.root)
+        state = PythonState(lambda item, access: _stand_in(trace, item, access, direct), varying)
         with trace.recording():
             with state.following(trace.has_reached):
                 args, kwargs = state.enter(function, args, kwargs)
@@ -123,6 +141,8 @@ class Compiled:
             return any(isinstance(x, Tensor) and (is_found(x) or x._value.trace is trace) for x in inside)
 
         def source(leaf: Any, is_stored: bool) -> Any:
+            if type(leaf) is Varying:
+                return _Formula(leaf._number)
             position = state.position(leaf)
             if position is not None and (is_stored or not isinstance(leaf, Tensor)):
                 return _Found(position)
@@ -164,7 +184,11 @@ class Compiled:
         self._resets: list[tuple[Place, Any]] = []
         self._donated: dict[int, int] = {}
         arrays: dict[int, Value] = {}
+        numbers: list[tuple[int, Value]] = []
         for cell in cells:
+            if self._formulas and isinstance(cell.holder, Tensor) and cell.holder in self._formulas.inputs:
+                numbers.append((self._formulas.inputs[cell.holder], cell.seen))
+                continue
             position = state.position(cell.holder)
             if position is not None and isinstance(state.found[position], np.ndarray):
                 arrays.setdefault(position, cell.seen)  # writes to the tensor made of it show only inside the call
@@ -184,8 +208,8 @@ class Compiled:
                 self._writes.append((place, final, index))
             elif final is not seen:
                 self._resets.append((place, final))
-        self._arrays = list(arrays)
-        self.inputs += arrays.values()
+        self._arrays, self._numbers = list(arrays), [(number, value.type) for number, value in numbers]
+        self.inputs += [*(value for _, value in numbers), *arrays.values()]
 
     def _read_identities(self, trace: Trace, state: PythonState) -> None:
         """Note which objects were the same and which distinct, since a write to one shows through the other."""
@@ -206,9 +230,10 @@ class Compiled:
         return Plan(self.compilation, self._rank, self._machine)
 
     def holders(self, found: list[Any]) -> list[Tensor | None]:
-        """For each input of a call that `matches`, the tensor whose value it is, or None for a gradient or an array."""
+        """For each input of a call that `matches`, the tensor whose value it is, or None for a gradient or a number."""
         places = (Place(*entry[:3]) for entry in self._reads)
-        return [x.of(found) if x.attribute == "_value" else None for x in places] + [None] * len(self._arrays)
+        tensors = [x.of(found) if x.attribute == "_value" else None for x in places]
+        return tensors + [None] * (len(self.inputs) - len(tensors))
 
     @property
     def overwritten(self) -> list[int | None]:
@@ -260,6 +285,11 @@ class Compiled:
             if value is None or value.type is not type or value.tracked is not tracked:
                 return None
             values.append(value if value.storage else _stored(value))
+        if self._formulas is not None:
+            if (computed := self._formulas.evaluated(found)) is None:
+                return None
+            found.append(computed)
+            values += [_stored(_number_value(computed[number], type)) for number, type in self._numbers]
         for position in self._arrays:  # last, since this compares each array between the ranks
             values.append(_stored(from_whole(found[position])))
         return values
@@ -310,7 +340,7 @@ class Compiled:
             return wrap(results[0])
         tensors = [wrap(value, cls) for value, cls in zip(results, self._classes)]
         made = [objects.builtin_base(cls).__new__(cls) for cls, _ in self._made]
-        sources: dict[type, list[Any]] = {_Result: tensors, _Found: found, _Made: made}
+        sources: dict[type, list[Any]] = {_Result: tensors, _Found: found, _Made: made, _Formula: found[-1]}
 
         def filled(structure: trees.Structure, leaves: list[Any]) -> Any:
             return structure.unflatten([sources[type(x)][x[0]] if type(x) in sources else x for x in leaves])
@@ -327,7 +357,7 @@ def _stand_in(trace: Trace, item: Any, access: Access, direct: Container[int]) -
     """A tensor that the function cannot also reach in some other way, or `item` if it is to be known by identity."""
     if isinstance(item, np.ndarray):
         type = TensorType(item.shape, dtypes.as_dtype(item.dtype), replicated(trace.grid, item.ndim))
-        return trace.stand_in(wrap(LazyValue(type, _never)), is_used=True)
+        return trace.stand_in(wrap(LazyValue(type, without_data)), is_used=True)
     shares_leaf = tensor_signature(item)[3] is False  # its gradient goes to another tensor
     is_fixed = item._is_parameter and access is not Access.ARGUMENT
     if is_fixed or shares_leaf or item._grad_of is not None or id(item) in direct or trace.has_reached(item):
@@ -335,8 +365,11 @@ def _stand_in(trace: Trace, item: Any, access: Access, direct: Container[int]) -
     return item if item._value.trace is trace else trace.stand_in(item, is_used=access is Access.ARGUMENT)
 
 
-def _never(type: TensorType) -> Value:
-    raise TraceError(f"the {type} argument of a jitted function has no data outside it; return what you need")
+def _number_value(number: Any, type: TensorType) -> Value:
+    """Ranks that pass different numbers find out from its digest, when they next communicate."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(number, type.dtype)
+    return holding(type, array, array_digest(array))
 
 
 def _for_all(result: Value) -> Value:

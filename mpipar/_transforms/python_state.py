@@ -27,6 +27,7 @@ from mpipar._transforms import objects, trees, variables
 from mpipar._transforms.guards import ABSENT, Guard
 from mpipar._transforms.interception import Stateful, intercepted, listening
 
+_FLOATS = float, np.float32, np.float64
 _LONG = 64
 """A longer container of plain values is compared as a whole."""
 _LARGE = 4096
@@ -74,16 +75,21 @@ class PythonState:
     Args:
         stand_in: Gives the tensor that the function gets in place of a tensor or an array. That is the
             tensor itself if it is to be known by identity.
+        varying: From the name and the position of a float argument and its value, what the function gets instead.
     """
 
-    def __init__(self, stand_in: Callable[[Any, Access], Any] = lambda tensor, access: tensor) -> None:
+    def __init__(
+        self,
+        stand_in: Callable[[Any, Access], Any] = lambda tensor, access: tensor,
+        varying: Callable[[str, int, Any], Any] = lambda name, position, number: number,
+    ) -> None:
         self.found: list[Any] = [None] * (g.FUNCTION + 1)
         self.stand_ins: dict[int, Tensor] = {}
         """By the position of what they stand for."""
         self.aliases: list[tuple[int, int]] = []
         """Pairs of positions that held one object."""
         self.writes: list[Write] = []
-        self._stand_in = stand_in
+        self._stand_in, self._varying = stand_in, varying
         self._guards: dict[int, Guard] = {}
         self._names = ["the positional arguments", "the keyword arguments", "the function"]
         self._positions: dict[int, int] = {}
@@ -205,6 +211,10 @@ class PythonState:
             return shown
         if isinstance(item, objects.CONTAINERS):
             return self._visit_container(item, guard, access, replaceable)
+        if type(item) in _FLOATS and access is Access.ARGUMENT and replaceable:
+            shown = self._varying(name, len(self.found), item)
+            guard(*((g.is_equal, item) if shown is item else (g.has_type, type(item))))
+            return shown
         if objects.is_plain(item) or item is ABSENT:
             guard(g.is_equal, item)
         elif isinstance(item, np.ndarray) and item.nbytes > g.COMPARED_BYTES:
