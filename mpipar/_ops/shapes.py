@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mpipar._base.dtypes import as_dtype
 from mpipar._base.errors import ShapeError
 from mpipar._ops.operator import operator
-from mpipar._partition.layouts import gathered_along
+from mpipar._partition.layouts import cut_only_along, gathered_along
 from mpipar._primitives import movement
 from mpipar._sharding.layout import Shape
 from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_shape, as_tensor, as_value, promoted
@@ -30,6 +31,21 @@ def whole_along(x: Operand, *axes: int) -> Tensor:
     return wrap(gathered_along(as_value(x), axes))
 
 
+def in_one_dim(x: Operand, in_order: bool = True) -> Tensor:
+    """`ravel` that gathers nothing: all cuts first move to the leading dim, or unless `in_order` to the longest."""
+    x = squeeze(x)
+    if x.ndim > 1 and x.size:
+        x = x if in_order else moveaxis(x, x.shape.index(max(x.shape)), 0)
+        x = wrap(cut_only_along(as_value(x), 0, "dims that are merged"))
+    return ravel(x)
+
+
+def with_dims(x: Operand, ndim: int) -> Tensor:
+    """`x` with leading dims of size 1, until it has `ndim`."""
+    x = as_tensor(x)
+    return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
 def along_or_flat(x: Operand, axis: int | None) -> tuple[Tensor, int]:
     """`x` and an axis of it, counted from the front. For None, the flattened `x` and its only axis."""
     x = as_tensor(x)
@@ -37,8 +53,11 @@ def along_or_flat(x: Operand, axis: int | None) -> tuple[Tensor, int]:
 
 
 @operator
-def reshape(x: Operand, shape: Any) -> Tensor:
-    """The same elements in another shape, of which one size may be -1. The first of merged dims keeps its cut."""
+def reshape(x: Operand, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, of which one size may be -1. The first of merged dims keeps its cut.
+
+    `copy` has no effect, since no write to one tensor shows in another.
+    """
     value, sizes = as_value(x), as_shape(shape, least=-1)
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known:
@@ -88,6 +107,27 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
 
 
 @operator
+def matrix_transpose(x: Operand) -> Tensor:
+    """The last two dims exchanged."""
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise ShapeError(f"matrix_transpose exchanges the last two dims, which shape {x.shape} lacks")
+    return swapaxes(x, -1, -2)
+
+
+@operator
+def copy(x: Operand) -> Tensor:
+    """A tensor that keeps these values when `x` is assigned to. Gradients flow through it."""
+    return wrap(as_value(x))
+
+
+@operator
+def ascontiguousarray(x: Operand, dtype: Any = None) -> Tensor:
+    """`x` with at least one dim, in `dtype` if that is given. Its order in memory is the compiler's choice."""
+    return with_dims(x if dtype is None else wrap(as_value(x, as_dtype(dtype))), 1)
+
+
+@operator
 def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """The dims `source` at the places `destination`, and the others in their order."""
     x = as_tensor(x)
@@ -100,7 +140,7 @@ def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequenc
 
 
 @operator
-def expand_dims(x: Operand, axis: Axis) -> Tensor:
+def expand_dims(x: Operand, axis: Axis = 0) -> Tensor:
     """New dims of size 1, at these places of the result."""
     value = as_value(x)
     ndim = value.type.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
