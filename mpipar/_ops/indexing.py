@@ -78,9 +78,11 @@ def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Tensor:
         bins = max(bins, x.max().item() + 1, 1)
     elif x.size and not bins:
         raise TraceError("under jit, the number of bins cannot depend on the data; give bincount a minlength")
-    return _bincount(amounts, checked(x, bins, wraps=False), bins)
+    return tallied(amounts, checked(x, bins, wraps=False), bins)
 
 
-@widening(floating=False)
-def _bincount(amounts: Tensor, index: Tensor, bins: int) -> Tensor:
-    return wrap(scatter(read(amounts), read(index), axis=0, shape=(bins,), kind="sum"))
+@widening(floating=False, name="bincount")
+def tallied(amounts: Tensor, index: Tensor, bins: int) -> Tensor:
+    """For each bin, the sum of the amounts with that index. Both have one shape, and the indices are in range."""
+    shape = (bins, *(1,) * (index.ndim - 1))
+    return reshaped(wrap(scatter(read(amounts), read(index), axis=0, shape=shape, kind="sum")), (bins,))
