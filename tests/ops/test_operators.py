@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from everyday_cases import NOT_IN_NUMPY
 from operator_cases import CASES
 from oracles import all_placements, check_operator, close, distinct, kinds, place, square_mesh
 
@@ -15,7 +16,7 @@ ELSEWHERE = {"attention", "dropout"}
 
 @pytest.mark.quick
 def test_every_operator_has_a_case():
-    assert set(OPERATORS) - {case.name for case in CASES} == ELSEWHERE
+    assert set(OPERATORS) - {case.name for case in CASES} == ELSEWHERE | NOT_IN_NUMPY
 
 
 @pytest.mark.mpi

@@ -128,8 +128,8 @@ def test_numpy_functions_without_a_counterpart_are_errors():
         for call in np.spacing, np.modf, lambda x: np.hypot(x, x):
             with pytest.raises(mp.DTypeError, match="local_map"):
                 call(x)
-        across_blocks = [np.median, np.linalg.qr, np.linalg.svd, np.fft.fft, np.gradient, np.unique, np.add.accumulate]
-        for call in *across_blocks, np.add.reduce, lambda x: np.sum(x, where=1), lambda x: np.matmul(x, x, axes=[]):
+        across_blocks = [np.sort_complex, np.trim_zeros, np.packbits, np.subtract.accumulate, np.subtract.reduce]
+        for call in *across_blocks, lambda x: np.take(x, [0], mode="wrap"), lambda x: np.matmul(x, x, axes=[]):
             with pytest.raises(mp.DTypeError, match=r"gather the tensor with \.numpy\(\)$"):
                 call(x)
         with pytest.raises(mp.DTypeError, match=r"a = a \+ x"):
