@@ -140,7 +140,7 @@ def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequenc
 
 
 @operator
-def expand_dims(x: Operand, axis: Axis = 0) -> Tensor:
+def expand_dims(x: Operand, axis: Axis) -> Tensor:
     """New dims of size 1, at these places of the result."""
     value = as_value(x)
     ndim = value.type.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
