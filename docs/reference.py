@@ -16,7 +16,7 @@ PAGES = {
     "io": ("Checkpoints and data", r"\.io\b"),
     "models": ("Models", r"\.models\b"),
     "operators": ("Operators", r"\.(_ops(?!\.sampling)|linalg|local_map)\b"),
-    "compiling": ("Gradients and compiling", r"\.(gradients|jit|microbatch|control|custom_vjp)$"),
+    "compiling": ("Gradients and compiling", r"\.(gradients|jit|microbatch|control|custom_vjp|vmap|jacobians)$"),
     "world": ("Ranks and meshes", r"\.(world|mesh|placements|_auto\.\w+)$"),
     "tools": ("Plans, profiles and tests", r"\.(_report|nans|visualize|profiler|tracing|collective|testing|debug)\b"),
     "tensors": ("Tensors", r""),
@@ -29,7 +29,9 @@ def public_names():
     names = [found.name for found in pkgutil.iter_modules(mpipar.__path__) if not found.name.startswith("_")]
     modules = [importlib.import_module(f"mpipar.{name}") for name in names if name not in ("compat", "train")]
     for module in mpipar, *modules:
-        for name in sorted(getattr(module, "__all__", vars(module)), key=str.lower):
+        for name in sorted(
+            [*getattr(module, "__all__", vars(module)), *["copy", "select"] * (module is mpipar)], key=str.lower
+        ):
             if not name.startswith("_") and callable(member := getattr(module, name)):
                 yield f"{module.__name__}.{name}", member
 

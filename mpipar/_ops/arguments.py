@@ -37,11 +37,6 @@ def as_vector(x: Tensor, what: str, least: int = 0) -> Tensor:
     return x
 
 
-def conjugated(x: Any) -> Tensor:
-    """The complex conjugate of a tensor, which for a real one is itself."""
-    return x.conj() if x.dtype.kind == "c" else x
-
-
 def is_known_to(test: Callable[[Any], Any], x: Operand) -> bool:
     """Whether `test(x)` holds anywhere. Under `jit` a tensor has no values yet, and the answer for one is no."""
     if not _has_tensors(x):

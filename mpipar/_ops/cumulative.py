@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
 from mpipar._ops.assembly import pad, positions, roll
 from mpipar._ops.logic import isfinite, isnan
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import multiply, where
-from mpipar._ops.reductions import accumulated, cumsum, is_inexact
+from mpipar._ops.reductions import accumulated, cumsum
 from mpipar._ops.shapes import along_or_flat, with_dims
 from mpipar._ops.widening import widening
 from mpipar._tensor.operands import Operand, as_axis
@@ -36,7 +37,7 @@ def cumprod(x: Operand, axis: int | None = None, dtype: Any = None) -> Tensor:
 @widening(floating=False)
 def _cumprod(x: Tensor, axis: int) -> Tensor:
     products = running(multiply, x, axis, 1)
-    if not is_inexact(x.dtype):
+    if x.dtype not in dtypes.INEXACT:
         return products
     # The factors after a zero are also multiplied with each other, and 0 times their overflow would be NaN.
     vanishes = (cumsum(x == 0, axis) > 0) & (cumsum(~isfinite(x), axis) == 0)

@@ -9,6 +9,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ir.primitive import Primitive
 from mpipar._ops.assembly import pad, positions, tril, triu
+from mpipar._ops.diagonals import diagonal
 from mpipar._ops.operator import operator_in
 from mpipar._ops.pointwise import sign, sin, where
 from mpipar._ops.shapes import concatenate
@@ -79,11 +80,6 @@ def _on_diagonal(x: Tensor) -> Tensor:
     return positions(x, x.ndim - 2) == positions(x, x.ndim - 1)
 
 
-def _diagonal(x: Tensor) -> Tensor:
-    """As a column."""
-    return where(_on_diagonal(x), x, 0).sum(-1, keepdims=True)
-
-
 def _from_lower(x: Tensor) -> Tensor:
     """The Hermitian matrix with this lower triangle."""
     lower = tril(x, -1)
@@ -135,7 +131,7 @@ def cholesky(a: Operand, *, upper: bool = False) -> Tensor:
 
 def _positive_qr(a: Tensor) -> tuple[Tensor, Tensor]:
     q, r = map(wrap, tall_qr(read(a)))
-    phases = _phase(_diagonal(r))
+    phases = _phase(diagonal(r, 0, -2, -1))[..., None]
     return q * phases.mT, r * phases.conj()
 
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from mpipar._base.errors import DTypeError
-from mpipar._ops import joining, missing, quantiles, sets, signals, statistics, vectors  # noqa: F401  (they register)
+from mpipar._ops.standard import result_type
 from mpipar._ops.ufuncs import method_of, only_where
 from mpipar._tensor import creation
-from mpipar._tensor.operands import common_dtype
 from mpipar._tensor.registry import METHODS, OPERATORS
 
 _OTHER_NAMES = {
@@ -26,10 +25,7 @@ _OTHER_NAMES = {
     "radians": "deg2rad",
     "degrees": "rad2deg",
     "fix": "trunc",
-    **{
-        f"linalg.{name}": name
-        for name in ("norm", "matmul", "tensordot", "vecdot", "matrix_transpose", "cross", "outer")
-    },
+    **{f"linalg.{x}": x for x in ("norm", "matmul", "tensordot", "vecdot", "matrix_transpose", "cross", "outer")},
 }
 _OTHER_KEYWORDS = {"a": "x", "arrays": "tensors", "a_min": "min", "a_max": "max", "newshape": "shape"}
 _WITHOUT_EFFECT = {
@@ -43,24 +39,18 @@ _NEVER_OF_EFFECT = "out", "overwrite_input", "subok"
 _IN_PLACE = "fill_diagonal", "put_along_axis", "put", "putmask", "place", "copyto", "at"
 
 
-def _result_type(*operands: Any) -> np.dtype:
-    """The dtype that operators give these tensors, numbers and dtypes, which is not always the one NumPy would."""
-    return common_dtype(creation.zeros(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands)[1]
-
-
 _NO_OPERATORS: dict[Any, Callable[..., Any]] = {
     np.shape: lambda x: x.shape,
     np.ndim: lambda x: x.ndim,
     np.size: lambda x, axis=None: x.size if axis is None else x.shape[axis],
-    np.positive: lambda x: +x,
-    np.reciprocal: lambda x: 1 / x,
+    np.linspace: creation.linspace,
     np.zeros_like: creation.zeros_like,
     np.ones_like: creation.ones_like,
     np.full_like: creation.full_like,
     np.empty_like: creation.zeros_like,
     np.iscomplexobj: lambda x: x.dtype.kind == "c",
     np.isrealobj: lambda x: x.dtype.kind != "c",
-    np.result_type: _result_type,
+    np.result_type: result_type,
     np.can_cast: lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting),
 }
 

@@ -162,7 +162,7 @@ def nan_to_num(
         raise ArgumentError("tensors are not changed in place; write x = nan_to_num(x), without copy=False")
     x = as_tensor(x)
     if x.dtype.kind == "c":
-        real, imaginary = (nan_to_num(getattr(x, part), True, nan, posinf, neginf) for part in ("real", "imag"))
+        real, imaginary = (nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag))
         return real + imaginary * 1j
     if x.dtype not in dtypes.FLOATS:
         return x

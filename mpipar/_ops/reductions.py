@@ -35,15 +35,10 @@ def _reduced(value: Value, axis: Axis, keepdims: bool, kind: str) -> Tensor:
     return wrap(result) if keepdims else reshaped(wrap(result), kept)
 
 
-def is_inexact(dtype: np.dtype) -> bool:
-    """Whether this is a float or a complex dtype."""
-    return dtype in dtypes.FLOATS or dtype.kind == "c"
-
-
 def accumulated(function: Callable[..., Tensor], x: Operand, dtype: Any, *args: Any) -> Tensor:
     """`function(x, *args)`, with `x` in `dtype` if that is given. Integers and bools accumulate in 64 bits."""
     value = as_value(x, None if dtype is None else dtypes.as_dtype(dtype))
-    if is_inexact(value.dtype):
+    if value.dtype in dtypes.INEXACT:
         return function(wrap(value), *args)
     result = function(wrap(converted(value, dtypes.uint64 if value.dtype.kind == "u" else dtypes.int64)), *args)
     return result if dtype is None else result.astype(value.dtype)
@@ -135,7 +130,7 @@ def _sum_over(divisor: Any, x: Tensor, axis: Axis, integer: np.dtype | None, kee
 
 def _statistic(function: Any, x: Operand, dtype: Any, *args: Any) -> Tensor:
     """`function(x, integer, *args)`, where `integer` is `dtype` unless that is a float. Only floats are widened."""
-    if dtype is not None and not is_inexact(dtypes.as_dtype(dtype)):
+    if dtype is not None and dtypes.as_dtype(dtype) not in dtypes.INEXACT:
         return function.__wrapped__(as_tensor(x), dtypes.as_dtype(dtype), *args)
     return function(x if dtype is None else astype(x, dtype), None, *args)
 

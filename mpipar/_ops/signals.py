@@ -5,7 +5,7 @@ from typing import Any
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
-from mpipar._ops.arguments import as_vector, conjugated, in_common_dtype, unrounded
+from mpipar._ops.arguments import as_vector, in_common_dtype, unrounded
 from mpipar._ops.assembly import diff, flip, pad
 from mpipar._ops.convolution import conv1d
 from mpipar._ops.grids import as_line
@@ -50,7 +50,7 @@ def _slid(signal: Tensor, taps: Tensor, mode: str) -> Tensor:
     margins = {"valid": (0, 0), "same": (size // 2, (size - 1) // 2), "full": (size - 1, size - 1)}
     if mode not in margins:
         raise ArgumentError(f"there is no mode {mode!r}; use 'full', 'same' or 'valid'")
-    if signal.dtype in dtypes.FLOATS and signal.dtype.kind != "c":
+    if signal.dtype in dtypes.FLOATS:
         return ravel(conv1d(with_dims(signal, 3), with_dims(taps, 3), padding=(margins[mode],)))
     signal, taps = pad(signal, margins[mode]), whole_along(taps, 0)  # conv1d would round integers
     places = signal.size - size + 1
@@ -71,7 +71,7 @@ def convolve(x: Operand, v: Operand, mode: str = "full") -> Tensor:
 def correlate(x: Operand, v: Operand, mode: str = "valid") -> Tensor:
     """`convolve`, but `v` is conjugated and not reversed."""
     x, v = _signals(x, v)
-    return _slid(x, conjugated(v), mode) if x.size >= v.size else flip(_slid(conjugated(v), x, mode))
+    return _slid(x, v.conj(), mode) if x.size >= v.size else flip(_slid(v.conj(), x, mode))
 
 
 @operator

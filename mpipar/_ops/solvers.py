@@ -1,11 +1,12 @@
 """Linear systems, inverses, determinants and least squares."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
+from mpipar._ops import diagonals
 from mpipar._ops.complexes import squared_size
 from mpipar._ops.decompositions import Seeds, adjoint, as_matrices, lapack, solved, thin_svd
 from mpipar._ops.operator import operator_in
@@ -78,6 +79,18 @@ def slogdet(a: Operand) -> SlogdetResult:
 
     operands = as_matrices("slogdet", a, square=True)
     return SlogdetResult(*with_rule(lambda a: lapack(matrices.slogdet, a), gradient, *operands))
+
+
+@operator
+def diagonal(x: Operand, *, offset: int = 0) -> Tensor:
+    """`mp.diagonal` of the last two dims."""
+    return diagonals.diagonal(x, offset, -2, -1)
+
+
+@operator
+def trace(x: Operand, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    """`mp.trace` of the last two dims."""
+    return diagonals.trace(x, offset, -2, -1, dtype)
 
 
 @operator

@@ -2,10 +2,9 @@
 
 from mpipar._base.errors import ShapeError
 from mpipar._ops.operator import operator
-from mpipar._ops.shapes import along_or_flat
+from mpipar._ops.shapes import along_or_flat, in_one_dim
 from mpipar._partition import sorting
 from mpipar._partition.decompositions import best_entries
-from mpipar._partition.layouts import cut_only_along
 from mpipar._tensor.operands import Operand, as_axis, as_integer, as_tensor
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.gradients import with_rule
@@ -13,8 +12,7 @@ from mpipar._transforms.gradients import with_rule
 
 def _along_or_flat(x: Operand, axis: int | None) -> tuple[Tensor, int]:
     """Flattening would gather the cuts of all dims but the first."""
-    x = as_tensor(x)
-    return along_or_flat(wrap(cut_only_along(read(x), 0, "flattening")) if axis is None and x.ndim > 1 else x, axis)
+    return (in_one_dim(x), 0) if axis is None else along_or_flat(x, axis)
 
 
 @operator

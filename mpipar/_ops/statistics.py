@@ -7,7 +7,7 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ops import reductions
-from mpipar._ops.arguments import as_vector, conjugated, in_common_dtype, is_known_to, unrounded
+from mpipar._ops.arguments import as_vector, in_common_dtype, is_known_to, unrounded
 from mpipar._ops.assembly import diff
 from mpipar._ops.diagonals import diagonal
 from mpipar._ops.indexing import tallied
@@ -106,13 +106,13 @@ def cov(
 def _cov(rows: Tensor, ddof: float, frequencies: Operand, importances: Operand) -> Tensor:
     if frequencies is None and importances is None:
         centred = rows - rows.mean(1, keepdims=True)
-        return centred @ conjugated(centred).T / max(rows.shape[1] - ddof, 0)
-    real = absolute(rows[:0]).dtype
+        return centred @ centred.conj().T / max(rows.shape[1] - ddof, 0)
+    real = dtypes.real_of(rows.dtype)
     frequencies, importances = (astype(1 if w is None else w, real) for w in (frequencies, importances))
     weights = frequencies * importances
     centred = rows - average(rows, 1, weights, keepdims=True)
     freedom = weights.sum() - ddof * (weights * importances).sum() / weights.sum()
-    return (centred * weights) @ conjugated(centred).T / maximum(freedom, 0)
+    return (centred * weights) @ centred.conj().T / maximum(freedom, 0)
 
 
 @operator

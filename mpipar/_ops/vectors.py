@@ -1,14 +1,18 @@
-"""Inner, cross and Kronecker products."""
+"""Inner, cross and Kronecker products, and any other function of vectors."""
+
+from collections.abc import Callable
+from typing import Any
 
 from mpipar._base.errors import ShapeError
-from mpipar._ops.arguments import conjugated, in_common_dtype
+from mpipar._ops.arguments import in_common_dtype
 from mpipar._ops.assembly import roll
 from mpipar._ops.einsum import einsum, tensordot
 from mpipar._ops.operator import operator
 from mpipar._ops.shapes import in_one_dim, moveaxis, reshaped, whole_along, with_dims
 from mpipar._ops.widening import widening
-from mpipar._tensor.operands import Operand
+from mpipar._tensor.operands import Operand, as_axis, as_tensor
 from mpipar._tensor.tensor import Tensor
+from mpipar._transforms.vmap import vmap
 
 
 @operator
@@ -26,7 +30,7 @@ def vdot(x: Operand, y: Operand) -> Tensor:
         raise ShapeError(f"vdot needs equally many elements, not the shapes {x.shape} and {y.shape}")
     if x.shape != y.shape:
         x, y = in_one_dim(x), in_one_dim(y)
-    return tensordot(conjugated(x), y, x.ndim)
+    return tensordot(x.conj(), y, x.ndim)
 
 
 @operator
@@ -35,7 +39,7 @@ def vecdot(x: Operand, y: Operand, *, axis: int = -1) -> Tensor:
     x, y = (moveaxis(operand, axis, -1) for operand in in_common_dtype(x, y))
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"vecdot needs vectors of one length along axis {axis}, not {x.shape[-1]} and {y.shape[-1]}")
-    return einsum("...i,...i->...", conjugated(x), y)
+    return einsum("...i,...i->...", x.conj(), y)
 
 
 @operator
@@ -62,3 +66,19 @@ def kron(x: Operand, y: Operand) -> Tensor:
     blocks = reshaped(x, tuple(n for size in x.shape for n in (size, 1)))
     within = reshaped(y, tuple(n for size in y.shape for n in (1, size)))
     return reshaped(blocks * within, tuple(m * n for m, n in zip(x.shape, y.shape)))
+
+
+@operator
+def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Operand, *args: Any, **kwargs: Any) -> Tensor:
+    """`func1d(vector, *args, **kwargs)` for each vector along `axis`, by `vmap`. Its dims replace that one."""
+    x = as_tensor(arr)
+    axis = as_axis(axis, x.ndim)
+
+    def of_vector(vector: Tensor) -> Tensor:
+        return as_tensor(func1d(vector, *args, **kwargs))
+
+    mapped: Callable[..., Tensor] = of_vector
+    for dim in reversed(range(x.ndim - 1)):
+        mapped = vmap(mapped, int(dim >= axis))
+    result = mapped(x)
+    return moveaxis(result, range(x.ndim - 1, result.ndim), range(axis, axis + result.ndim - x.ndim + 1))

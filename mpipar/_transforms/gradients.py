@@ -133,7 +133,7 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[An
 def of_chosen(
     fn: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: dict[str, Any], has_aux: bool
 ) -> tuple[Callable[..., Any], tuple[Any, ...], list[Any]]:
-    """`fn` as a function of the arguments `argnums` alone; those arguments; and a list that gets its auxiliary result."""
+    """`fn` as a function of the arguments `argnums` alone; those arguments; and a list for its auxiliary result."""
     numbers, extra = [argnums] if isinstance(argnums, int) else list(argnums), []
     if not all(-len(args) <= number < len(args) for number in numbers):
         raise ArgumentError(f"argnums is {argnums}, but the function got {len(args)} positional arguments")

@@ -111,5 +111,5 @@ def jacfwd(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bo
 
 
 def hessian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that gives the second derivatives of `fn`, with the dims of its result and then twice the argument's."""
+    """A function that gives the second derivatives of `fn`: the dims of its result, then twice the argument's."""
     return jacrev(jacrev(fn, argnums, has_aux), argnums, has_aux)

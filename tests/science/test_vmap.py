@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from operator_cases import CASES
-from oracles import check_operator, close, distinct, eagerly_and_compiled, kinds
+from oracles import check_operator, close, distinct, eager, eagerly_and_compiled, kinds
 
 import mpipar as mp
 
@@ -46,7 +46,7 @@ def test_every_operator_and_its_gradient_with_each_operand_mapped():
                 for a, axis in zip(case.arrays, axes)
             ]
             try:
-                close(mp.vmap(function, axes)(*arrays), looped(lambda *x: function(*map(mp.tensor, x)), axes, *arrays))
+                close(mp.vmap(function, axes)(*arrays), looped(eager(function), axes, *arrays))
             except Exception as error:
                 raise AssertionError(f"{case} with in_axes {axes}") from error
 
