@@ -16,6 +16,7 @@ from mpipar._sharding.grid import WORLD_AXIS, Grid
 from mpipar._sharding.layout import TensorType, replicated
 from mpipar._sharding.placements import Placements
 from mpipar._sharding.ragged import tiled
+from mpipar._tensor.datasets import is_dataset, read_blocks
 from mpipar._tensor.host import as_array, from_whole, holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.operands import Operand, as_shape, as_value
@@ -46,18 +47,22 @@ def shard_tensor(
     """Lay a full value out on a mesh. Each rank keeps only its block.
 
     Args:
-        value: An array that all ranks have, or a Tensor. Of a memory map, each rank reads only its block.
+        value: An array that all ranks have, or a Tensor. Of a memory map, or a dataset of HDF5, Zarr or netCDF, each
+            rank reads only its block.
         mesh: The ranks that hold the result.
         placements: One for each axis of the mesh, or a dict by axis name.
         requires_grad: Make the result a leaf that gets a gradient.
         src: Read only this rank's `value`, and send the others their blocks. They may pass None.
-        check: Compare a hash of the array between ranks. Memory maps are compared by shape and dtype only.
+        check: Compare a hash of the array between ranks. Memory maps are compared by shape and dtype only, and
+            the blocks of a dataset between the ranks that hold the same one.
     """
     if isinstance(value, Tensor):
         moved = reshard(value, mesh, placements)
         return _leaf(moved.detach(), True) if requires_grad else moved
     if src is not None:
         return _leaf(reshard(_on_one_rank(value, src), mesh, placements), requires_grad)
+    if is_dataset(value) and now.engine.root is now.engine:  # a constant of a trace is hashed whole
+        return _leaf(wrap(read_blocks(value, mesh, placements, check)), requires_grad)
     array = as_array(value)
     layout = layout_from(mesh, placements, array.ndim)
     return _leaf(wrap(from_whole(array, layout, check=check and not isinstance(value, np.memmap))), requires_grad)
