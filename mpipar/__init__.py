@@ -37,6 +37,7 @@ from mpipar._base.errors import (
     CommunicationError,
     DTypeError,
     Error,
+    FileError,
     GradientError,
     IndexingError,
     MismatchError,
@@ -206,6 +207,7 @@ from mpipar._ops.sorting import argsort, sort, top_k
 from mpipar._ops.standard import (
     __array_api_version__,
     __array_namespace_info__,
+    broadcast_shapes,
     can_cast,
     finfo,
     from_dlpack,
@@ -262,7 +264,7 @@ from mpipar._transforms.microbatch import microbatch
 from mpipar._transforms.tracing import dry_run
 from mpipar._transforms.vmap import vmap
 from mpipar.io._checkpoint import load, save
-from mpipar.io._errors import FileError, FormatError
+from mpipar.io._errors import FormatError
 from mpipar.nn._parallelize import parallelize, shard_parameters
 
 # `from mpipar import *` leaves these out, since they would hide names of Python's.
@@ -279,10 +281,10 @@ __all__ = [
     "asinh", "assign", "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "attention",
     "autocast", "autoshard", "average", "avg_pool1d", "avg_pool2d", "avg_pool3d", "barrier", "batch_norm", "bfloat16",
     "binary_cross_entropy_with_logits", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "block", "bool_", "broadcast_arrays", "broadcast_to", "can_cast", "ceil",
-    "clip", "column_stack", "complex128", "complex64", "concat", "concatenate", "cond", "conj", "conv1d", "conv2d",
-    "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolve", "copysign", "corrcoef",
-    "correlate", "cos", "cosh", "count_nonzero", "cov", "cross", "cross_entropy", "cumprod", "cumsum",
+    "bitwise_right_shift", "bitwise_xor", "block", "bool_", "broadcast_arrays", "broadcast_shapes", "broadcast_to",
+    "can_cast", "ceil", "clip", "column_stack", "complex128", "complex64", "concat", "concatenate", "cond", "conj",
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolve", "copysign",
+    "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov", "cross", "cross_entropy", "cumprod", "cumsum",
     "cumulative_prod", "cumulative_sum", "custom_vjp", "debug", "deg2rad", "delete", "diag", "diagonal", "diff",
     "digitize", "divide", "dot", "dropout", "dry_run", "dstack", "einsum", "empty", "empty_like", "equal", "erf", "exp",
     "expand_dims", "expm1", "eye", "fft", "finfo", "flatnonzero", "flatten", "flip", "float16", "float32", "float64",

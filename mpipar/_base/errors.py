@@ -15,6 +15,10 @@ class ShapeError(Error, ValueError):
     """Shapes or axes do not fit together."""
 
 
+class AxisError(ShapeError, IndexError):
+    """The ShapeError that `except IndexError` catches too, as it does NumPy's for an axis out of range."""
+
+
 class ShardingError(Error, ValueError):
     """A mesh, placement or strategy is not valid."""
 
@@ -33,6 +37,10 @@ class TraceError(Error, TypeError):
 
 class GradientError(Error, RuntimeError):
     """A gradient was asked for that does not exist."""
+
+
+class FileError(Error, OSError):
+    """A file or a dataset cannot be found, read or written."""
 
 
 class LinAlgError(Error, np.linalg.LinAlgError):

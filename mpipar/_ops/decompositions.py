@@ -132,13 +132,13 @@ def cholesky(a: Operand, *, upper: bool = False) -> Tensor:
 def _positive_qr(a: Tensor) -> tuple[Tensor, Tensor]:
     q, r = map(wrap, tall_qr(read(a)))
     phases = _phase(diagonal(r, 0, -2, -1))[..., None]
-    return q * phases.mT, r * phases.conj()
+    return q * phases.mT, triu(r * phases.conj())
 
 
 def _qr_gradient(g: Seeds, results: Seeds, a: Tensor) -> list[Tensor]:
     """For a matrix that is not wide."""
     (for_q, for_r), (q, r) = g, results
-    inner = (0 if for_r is None else triu(for_r) @ adjoint(r)) - (0 if for_q is None else adjoint(q) @ for_q)
+    inner: Any = (0 if for_r is None else triu(for_r) @ adjoint(r)) - (0 if for_q is None else adjoint(q) @ for_q)
     outer = q @ _from_lower(adjoint(inner)) + (0 if for_q is None else for_q)
     return [outer @ adjoint(solved(r, _on_diagonal(r).astype(r.dtype)))]
 
@@ -219,7 +219,7 @@ def svdvals(a: Operand) -> Tensor:
 
 def _eigen_core(g: Seeds, values: Tensor, vectors: Tensor) -> Tensor:
     """The cotangent of `inv(vectors) @ a @ vectors`, for a loss that does not depend on the scale of the vectors."""
-    core = 0 if g[0] is None else where(_on_diagonal(vectors), g[0][..., None, :], 0)
+    core: Any = 0 if g[0] is None else where(_on_diagonal(vectors), g[0][..., None, :], 0)
     return core + (0 if g[1] is None else _over_gaps(adjoint(vectors) @ g[1], values.conj()))
 
 

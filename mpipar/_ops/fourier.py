@@ -12,6 +12,7 @@ from mpipar._ops.shapes import sliced
 from mpipar._partition.fourier import transformed
 from mpipar._primitives.fourier import OPPOSITE
 from mpipar._tensor.creation import arange
+from mpipar._tensor.mesh import ProcessMesh
 from mpipar._tensor.operands import Axis, Operand, as_axes, as_integer, as_tensor, is_several, promoted
 from mpipar._tensor.tensor import Tensor, read, wrap
 
@@ -148,13 +149,31 @@ def ifftshift(x: Operand, axes: Axis = None) -> Tensor:
     return roll(x, [-(x.shape[dim] // 2) for dim in dims], dims)
 
 
-def fftfreq(n: int, d: float = 1.0, *, dtype: Any = None, **placing: Any) -> Tensor:
-    """The frequencies of `fft` for `n` samples that are `d` apart. `placing` is `arange`'s `mesh` and `placements`."""
-    turns = arange(as_integer(n, "n", least=1), dtype=dtypes.float64, **placing)
+def fftfreq(
+    n: int,
+    d: float = 1.0,
+    *,
+    dtype: Any = None,
+    mesh: ProcessMesh | None = None,
+    placements: Any = None,
+    device: Any = None,
+) -> Tensor:
+    """The frequencies of `fft` for `n` samples that are `d` apart."""
+    turns = arange(as_integer(n, "n", least=1), dtype=dtypes.float64, mesh=mesh, placements=placements, device=device)
     return (where(2 * turns < n, turns, turns - n) / (n * d)).astype(dtypes.or_default(dtype))
 
 
-def rfftfreq(n: int, d: float = 1.0, *, dtype: Any = None, **placing: Any) -> Tensor:
+def rfftfreq(
+    n: int,
+    d: float = 1.0,
+    *,
+    dtype: Any = None,
+    mesh: ProcessMesh | None = None,
+    placements: Any = None,
+    device: Any = None,
+) -> Tensor:
     """The frequencies of `rfft`."""
-    turns = arange(as_integer(n, "n", least=1) // 2 + 1, dtype=dtypes.float64, **placing)
+    turns = arange(
+        as_integer(n, "n", least=1) // 2 + 1, dtype=dtypes.float64, mesh=mesh, placements=placements, device=device
+    )
     return (turns / (n * d)).astype(dtypes.or_default(dtype))

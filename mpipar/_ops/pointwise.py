@@ -199,7 +199,7 @@ def reciprocal(x: Operand) -> Tensor:
 def sign(x: Operand) -> Tensor:
     """-1, 0 or 1; of a complex number, `x / abs(x)`."""
     x = as_tensor(x)
-    return x / where(x == 0, 1, absolute(x)) if x.dtype in COMPLEX else applied(e.sign, _NUMBERS, x)
+    return where(x == 0, 0, x / where(x == 0, 1, absolute(x))) if x.dtype in COMPLEX else applied(e.sign, _NUMBERS, x)
 
 
 @operator

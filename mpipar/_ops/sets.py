@@ -106,6 +106,13 @@ def unique(
     if axis is not None and as_axis(axis, x.ndim) + x.ndim > 1:
         _, first, *others = unique(_ranks_of_slices(x, axis), True, return_inverse, return_counts)
         found = [take(x, first, axis), *[first] * bool(return_index), *others]
+    elif x.dtype in dtypes.COMPLEX:
+        flat = in_one_dim(x)
+        ranks = _ranks_of_slices(stack([flat.real, flat.imag], 1), 0)
+        if equal_nan:
+            ranks = where(flat != flat, flat.size, ranks)
+        _, first, *others = unique(reshaped(ranks, x.shape), True, return_inverse, return_counts)
+        found = [take(flat, first), *[first] * bool(return_index), *others]
     else:
         found = _distinct(x, return_index, return_inverse, return_counts, equal_nan)
     return tuple(found) if found[1:] else found[0]

@@ -9,7 +9,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError
 from mpipar._base.limits import MAX_DIMS
 from mpipar._tensor.creation import asarray, zeros
-from mpipar._tensor.operands import check_device, common_dtype
+from mpipar._tensor.operands import broadcast_shape, check_device, common_dtype
 from mpipar._tensor.tensor import API_VERSIONS, DEVICE, Tensor
 
 __array_api_version__ = API_VERSIONS[-1]
@@ -44,7 +44,9 @@ def _dtype_of(x: Any) -> np.dtype:
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a float dtype, of a complex one's parts, or of a tensor's."""
     found = ml_dtypes.finfo(dtype := dtypes.real_of(_dtype_of(type)))
-    return FloatInfo(found.bits, *(float(x) for x in (found.eps, found.max, found.min, found.smallest_normal)), dtype)
+    return FloatInfo(
+        found.bits, float(found.eps), float(found.max), float(found.min), float(found.smallest_normal), dtype
+    )
 
 
 def iinfo(type: Any, /) -> Any:
@@ -71,6 +73,11 @@ def result_type(*operands: Any) -> np.dtype:
     return common_dtype(zeros(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands)[1]
 
 
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape to which these all broadcast."""
+    return broadcast_shape("tensors", *shapes)
+
+
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """Another library's array as a replicated tensor."""
     return asarray(x, device=device, copy=copy)
@@ -87,9 +94,9 @@ class __array_namespace_info__:
         """The only one."""
         return DEVICE
 
-    def devices(self) -> list[str]:
+    def devices(self) -> tuple[str]:
         """There is one."""
-        return [DEVICE]
+        return (DEVICE,)
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, np.dtype]:
         """By kind."""

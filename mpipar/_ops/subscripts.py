@@ -55,7 +55,7 @@ def _dims_taken(entry: Any) -> int:
 
 
 def _true_places(mask: Tensor | np.ndarray, shape: Shape) -> tuple[np.ndarray, ...]:
-    if mask.shape != shape:
+    if len(mask.shape) != len(shape) or any(own not in (size, 0) for own, size in zip(mask.shape, shape)):
         raise IndexingError(f"a mask of shape {mask.shape} does not fit the dims {shape} that it selects from")
     if isinstance(mask, Tensor):
         if now.engine.records:

@@ -280,11 +280,12 @@ def _map_control(node: Node, operands: list[Mapped], batch: _Batch) -> list[Mapp
 
     if op.primitive is control.scan:
         walked = range(count, count + op.params["sequences"])
-        parts = split(
+        carries, sequences, constants = split(
             [_swapped(x) if at in walked and flags[at] else x for at, x in enumerate(values)], count, len(walked)
         )
         steps = range(op.params["length"])[:: -1 if op.params["reverse"] else 1]
-        found = run_scan((trace_values(partial(run, op.bodies[0]), body_inputs(*parts)),), *parts, steps)
+        body = trace_values(partial(run, op.bodies[0]), body_inputs(carries, sequences, constants))
+        found = run_scan((body,), carries, sequences, constants, steps)
         results = found[:count] + [_swapped(y) if is_batched else y for y in found[count:]]
     elif op.primitive is control.while_loop and diverges:
         results = _until_all_are_done(partial(run, op.bodies[0]), *split(values, count))

@@ -79,7 +79,7 @@ def differentiable_while(body: Graph, carries: list[Value], constants: list[Valu
         def transposed(directions: dict[int, Value], _: Sequence[Value], saved: Sequence[Value]) -> list[Value | None]:
             primals = [*saved[len(seeded) :]]
             moves = {at: directions.get(index) or zeros_for(primals[at]) for index, at in enumerate(active)}
-            found = _tangent_loop(body, *split(primals, count), moves, refusal)
+            found = _tangent_loop(body, primals[:count], primals[count:], moves, refusal)
             return [*map(found.get, seeded), *[None] * len(primals)]
 
         unused = [zeros_for(given[at]) for at in active]

@@ -76,7 +76,8 @@ def elementwise(
 
 def _exact(name: str, function: Any, expression: str, *gradients: Gradient, **more: Any) -> Primitive:
     """A primitive whose expression is the same for floats and integers and, by default, complex numbers."""
-    return elementwise(name, function, expression, *gradients, integers=expression, **{"complexes": expression} | more)
+    more.setdefault("complexes", expression)
+    return elementwise(name, function, expression, *gradients, integers=expression, **more)
 
 
 def _ordered(name: str, function: Any, expression: str, *gradients: Gradient, **more: Any) -> Primitive:

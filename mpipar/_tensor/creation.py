@@ -168,5 +168,5 @@ def eye(
     check_device(device)
     shape, layout = as_shape((n, n if m is None else m)), layout_from(mesh, placements, 2)
     rows, columns = (indices(shape, layout, axis, dtypes.int64) for axis in (0, 1))
-    ones = elementwise.equal(elementwise.add(rows, as_integer(k, "k")), columns)
+    ones = elementwise.equal(elementwise.add(rows, max(-shape[0], min(as_integer(k, "k"), shape[1]))), columns)
     return wrap(move(converted(ones, dtypes.or_default(dtype)), layout, "a new tensor"))

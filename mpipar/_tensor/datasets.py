@@ -9,14 +9,13 @@ import numpy as np
 
 from mpipar._base import dtypes
 from mpipar._base.digest import array_digest, text_digest
-from mpipar._base.errors import Error, MismatchError, ShapeError
+from mpipar._base.errors import Error, FileError, MismatchError, ShapeError
 from mpipar._base.location import user_line
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._runtime.consensus import agree, from_all_ranks, raising_together
 from mpipar._sharding.layout import Box, TensorType
 from mpipar._sharding.placements import Placements
-from mpipar._tensor.errors import DatasetError
 from mpipar._tensor.host import as_array, holding
 from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.operands import as_shape
@@ -33,7 +32,7 @@ def as_dataset_error(doing: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        raise DatasetError(f"rank {now.engine.rank} cannot {doing}: {type(error).__name__}: {error}") from error
+        raise FileError(f"rank {now.engine.rank} cannot {doing}: {type(error).__name__}: {error}") from error
 
 
 def is_dataset(value: Any) -> bool:

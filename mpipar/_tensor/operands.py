@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import ArgumentError, ShapeError, TraceError
+from mpipar._base.errors import ArgumentError, AxisError, ShapeError, TraceError
 from mpipar._base.limits import MAX_DIMS
 from mpipar._base.pytorch import refuse_pytorch
 from mpipar._ir.context import now
@@ -167,7 +167,7 @@ def as_axis(axis: Any, ndim: int) -> int:
     dim = _whole(axis)
     if dim is None or not -ndim <= dim < ndim:
         cure = f"use one from {-ndim} to {ndim - 1}" if ndim else "a scalar has none"
-        raise ShapeError(f"axis {axis!r} is out of range for a tensor of {ndim} dims; {cure}")
+        raise AxisError(f"axis {axis!r} is out of range for a tensor of {ndim} dims; {cure}")
     return dim % ndim
 
 
@@ -177,7 +177,7 @@ def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
         return tuple(range(ndim))
     axes = tuple(as_axis(a, ndim) for a in (axis if is_several(axis) else [axis]))
     if len(set(axes)) != len(axes):
-        raise ShapeError(f"axes {axis} name a dim twice")
+        raise AxisError(f"axes {axis} name a dim twice")
     return axes
 
 

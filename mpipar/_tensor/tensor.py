@@ -24,7 +24,7 @@ from mpipar._tensor.mesh import ProcessMesh, mesh_of
 from mpipar._tensor.registry import METHODS, OPERATORS
 
 DEVICE = "cpu"
-API_VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12"
+API_VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"
 """Of the array API standard."""
 
 
@@ -232,8 +232,11 @@ class Tensor:
             raise ArgumentError(f"mpipar follows the array API standard up to {API_VERSIONS[-1]}, not {api_version!r}")
         return sys.modules["mpipar"]
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return dlpack_capsule(Tensor.numpy(self), **options)
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+        return dlpack_capsule(Tensor.numpy(self), **{key: x for key, x in options.items() if x is not None})
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()

@@ -14,7 +14,7 @@ from mpipar._runtime.threads import turn
 from mpipar._tensor.operands import as_axis, as_value
 from mpipar._tensor.tensor import Tensor, wrap
 from mpipar._transforms.jit import as_argument
-from mpipar._transforms.trees import flatten, tree_map, unflatten
+from mpipar._transforms.trees import flatten, unflatten
 
 
 class _Example(ExampleRecorder):
@@ -83,9 +83,9 @@ def _axis_of_each(axes: Any, tree: Any, name: str) -> list[Any]:
     except ValueError as error:
         raise ArgumentError(f"{name} must be one axis, or be nested as what it describes: {error}") from None
     found: list[Any] = []
-    flatten(
-        [tree_map(lambda x, axis=axis: None if x is None else axis, part) for axis, part in zip(given, parts)], found
-    )
+    for axis, part in zip(given, parts):
+        flatten(part, leaves := list[Any]())
+        found += [None if x is None else axis for x in leaves]
     return found
 
 

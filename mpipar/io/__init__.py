@@ -1,6 +1,5 @@
 """Data, text and files. Checkpoints are `mp.save` and `mp.load`."""
 
-from mpipar._tensor.errors import DatasetError
 from mpipar.io._dataset_writer import write_dataset
 from mpipar.io._loader import DataLoader
 from mpipar.io._log import StepLog
@@ -12,7 +11,6 @@ from mpipar.io._tokenizer import Tokenizer
 
 __all__ = [
     "DataLoader",
-    "DatasetError",
     "StepLog",
     "StopSignal",
     "Tokenizer",

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mpipar._base.errors import FileError
 from mpipar._ir.context import now
-from mpipar.io._errors import FileError
 from mpipar.io._together import by_rank_zero, revalidate, together
 
 _TOKEN_BYTES = 6

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mpipar._base.errors import FileError
 from mpipar.io._decoding import pieces
-from mpipar.io._errors import FileError, FormatError, listed
+from mpipar.io._errors import FormatError, listed
 
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}

@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
-from mpipar._base.errors import Error
+from mpipar._base.errors import Error, FileError
 
 _LISTED = 8
-
-
-class FileError(Error, OSError):
-    """A file cannot be found, read or written."""
 
 
 class MissingFileError(FileError, FileNotFoundError):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from mpipar._base.digest import text_digest
-from mpipar._base.errors import DTypeError, Error
+from mpipar._base.errors import DTypeError, Error, FileError
 from mpipar._ir.context import now
 from mpipar._runtime.consensus import agree, from_one_rank, raising_together
-from mpipar.io._errors import FileError, MissingFileError
+from mpipar.io._errors import MissingFileError
 
 Result = TypeVar("Result")
 PathLike = str | os.PathLike[str]

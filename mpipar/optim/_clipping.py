@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError
 from mpipar._ir.context import setting
-from mpipar._ops.pointwise import minimum, sqrt, square
+from mpipar._ops.complexes import squared_size
+from mpipar._ops.pointwise import minimum, sqrt
 from mpipar._partition.layouts import total_on_all_ranks
 from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar.optim._optimizer import as_list
@@ -21,7 +22,9 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, limit: float) -> Tensor:
     given = {id(p): p for p in as_list(params, "clip_grad_norm")}.values()
     gradients = [(p, gradient) for p in given if (gradient := p.grad) is not None]
     with setting(taping=False, stage=None):
-        squares = [read(square(gradient.astype(dtypes.computing(gradient.dtype))).sum()) for _, gradient in gradients]
+        squares = [
+            read(squared_size(gradient.astype(dtypes.computing(gradient.dtype))).sum()) for _, gradient in gradients
+        ]
         norm = sqrt(wrap(total_on_all_ranks(squares, "the gradient norm")) if squares else 0.0)
         scale = minimum(limit / (norm + 1e-6), 1)
         for parameter, gradient in gradients:

@@ -57,7 +57,10 @@ class Muon(Optimizer):
     def check_group(self, group: Settings) -> None:
         """Refuse parameters that are no matrices, and settings out of range."""
         for parameter in group["params"]:
-            require(parameter.ndim == 2, f"Muon takes matrices, not {parameter._value.type}; give that to an AdamW")
+            is_matrix = parameter.ndim == 2 and parameter.dtype.kind != "c"
+            require(
+                is_matrix, f"Muon takes matrices of real numbers, not {parameter._value.type}; give that to an AdamW"
+            )
         for name in "momentum", "weight_decay", "eps":
             require(group[name] >= 0, f"{name} cannot be negative")
         steps, adjustment = group["ns_steps"], group["adjust_lr_fn"]

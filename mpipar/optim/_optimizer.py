@@ -12,6 +12,7 @@ from mpipar._base.errors import ArgumentError, DTypeError, ShapeError, TraceErro
 from mpipar._base.pytorch import refuse_pytorch
 from mpipar._ir.context import now, setting
 from mpipar._ir.graph import LazyValue, Value, initializer_of
+from mpipar._ops.assembly import stack
 from mpipar._partition.layouts import laid_out_as_gradient, state_layout
 from mpipar._partition.zero import split_over
 from mpipar._sharding.layout import TensorType, replicated
@@ -99,6 +100,14 @@ class _DeclaredState(dict[str, Tensor]):
 
 def _undeclared(name: str) -> ArgumentError:
     return ArgumentError(f"the optimizer has no state {name!r}; list it in what its state_names returns")
+
+
+def _as_pairs(x: Tensor) -> Tensor:
+    return stack([x.real, x.imag], -1)
+
+
+def _as_complex(pairs: Tensor) -> Tensor:
+    return pairs[..., 0] + 1j * pairs[..., 1]
 
 
 def as_list(params: Any, taker: str) -> list[Any]:
@@ -275,7 +284,8 @@ class Optimizer:
         """The hook that returns a parameter's new value. Write it for one process: a sum is that of the whole tensor.
 
         Args:
-            value: The parameter's value, in float32 if that is half precision.
+            value: The parameter's value, in float32 if that is half precision. A complex one, with its gradient and
+                its state, comes as real and imaginary parts along a new last dim.
             gradient: Its gradient, of the same dtype.
             state: Its state by name. Set an entry, or change it with `+=` and its kin, to store it for the next step.
             group: The settings of its group.
@@ -297,6 +307,12 @@ class Optimizer:
 
     def _update(self, value: Tensor, gradient: Tensor, state: State, group: Group, lr: Tensor) -> Tensor:
         """Run `update_parameter`, and assign the state that it has set."""
+        if value.dtype in dtypes.COMPLEX:
+            pairs = {name: _as_pairs(x) if x.dtype in dtypes.COMPLEX else x for name, x in state.items()}
+            new = self._update(_as_pairs(value), _as_pairs(gradient), pairs, group, lr)
+            names = [name for name in state if pairs[name] is not state[name]]
+            assign_all([state[name] for name in names], [_as_complex(pairs[name]) for name in names], "optimizer state")
+            return _as_complex(new)
         entries = _DeclaredState(state)
         with setting(optimizer_state=entries):
             new = self.update_parameter(value, gradient, entries, group, lr)

@@ -140,7 +140,7 @@ def test_arrays_with_indexing_of_their_own_are_converted_whole(line):
 @pytest.mark.parametrize(
     "change, error, message",
     [
-        (lambda part: 1 / 0, mp.io.DatasetError, r"rank \d cannot read the dataset: ZeroDivisionError"),
+        (lambda part: 1 / 0, mp.FileError, r"rank \d cannot read the dataset: ZeroDivisionError"),
         (lambda part: np.ma.array(part, mask=True), mp.DTypeError, "no mask"),
         (lambda part: part[1:], mp.ShapeError, "does not slice as NumPy"),
     ],
@@ -154,7 +154,7 @@ def test_a_read_that_fails_on_one_rank_raises_on_all(line, change, error, messag
 @mpi
 def test_a_file_that_one_rank_has_closed_raises_on_all(path, line):
     new_hdf5(path, distinct(4))
-    with h5py.File(path) as file, pytest.raises(mp.io.DatasetError, match="cannot read"):
+    with h5py.File(path) as file, pytest.raises(mp.FileError, match="cannot read"):
         dataset = file["x"]
         if is_last():
             file.close()
@@ -276,7 +276,7 @@ def test_a_write_that_fails_on_one_rank_raises_on_all(path, line, failing):
         if fails == "close":
             raise OSError("no space left")
 
-    with pytest.raises(mp.io.DatasetError, match=f"rank {mp.world_size() - 1} cannot write"):
+    with pytest.raises(mp.FileError, match=f"rank {mp.world_size() - 1} cannot write"):
         mp.io.write_dataset(x, dataset)
     mp.io.write_dataset(x, lambda: h5py.File(path, "r+"), "x")
     close(x, stored_hdf5(path))

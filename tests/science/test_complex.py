@@ -113,3 +113,39 @@ def test_files_keep_complex_numbers_and_open_elsewhere(dtype, mpi_tmp_path):
     mp.io.save_npy(mpi_tmp_path / "z.npy", saved, byteorder=">")
     assert (np.load(mpi_tmp_path / "z.npy") == z).all()
     assert (mp.io.load_npy(mpi_tmp_path / "z.npy", mesh, [mp.Shard(1), mp.Shard(0)]).numpy() == z).all()
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("wrap", [lambda f: f, mp.jit], ids=["eager", "jit"])
+def test_an_optimizer_takes_a_complex_parameter_as_two_real_ones(wrap):
+    def trained(*arrays):
+        parts = [mp.nn.Parameter(mp.shard_tensor(a, mp.make_mesh(x=-1), [mp.Shard(1)])) for a in arrays]
+        optimizer = mp.optim.AdamW(parts, 0.1)
+
+        def step():
+            (abs(joined(parts) * W - 1j) ** 3).sum().backward()
+            mp.optim.clip_grad_norm(parts, 2.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        def joined(parts):
+            return parts[0] + 1j * parts[1] if parts[1:] else parts[0]
+
+        for run in [wrap(step)] * 3:
+            run()
+        return joined(parts)
+
+    close(trained(Z), trained(Z.real, Z.imag).numpy())
+
+
+def test_lbfgs_fits_complex_numbers():
+    z = mp.nn.Parameter(Z)
+    optimizer = mp.optim.LBFGS([z], max_iter=60, line_search_fn="strong_wolfe", tolerance_change=1e-20, history_size=10)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (abs(z * W - 1j) ** 2).sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    close(z, np.broadcast_to(1j / W, Z.shape), 1e-6)
