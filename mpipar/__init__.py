@@ -148,7 +148,6 @@ from mpipar._ops.pointwise import (
     sqrt,
     square,
     subtract,
-    tan,
     tanh,
     trunc,
     where,
@@ -230,6 +229,7 @@ from mpipar._ops.trigonometry import (
     hypot,
     rad2deg,
     sinh,
+    tan,
 )
 from mpipar._ops.trigonometry import arccos as acos
 from mpipar._ops.trigonometry import arccosh as acosh

@@ -2,10 +2,10 @@
 
 from mpipar._base.dtypes import COMPLEX
 from mpipar._ops.operator import operator
+from mpipar._ops.pointwise import where
 from mpipar._ops.trigonometry import arctan2, rad2deg
 from mpipar._ops.widening import widening
 from mpipar._primitives import elementwise as e
-from mpipar._tensor.creation import zeros_like
 from mpipar._tensor.operands import Operand, as_value
 from mpipar._tensor.tensor import Tensor, wrap
 
@@ -21,7 +21,7 @@ def real(x: Operand) -> Tensor:
 def imag(x: Operand) -> Tensor:
     """The imaginary part."""
     value = as_value(x)
-    return wrap(e.imag(value)) if value.dtype in COMPLEX else zeros_like(wrap(value))
+    return wrap(e.imag(value)) if value.dtype in COMPLEX else where(False, wrap(value), value.dtype.type(0))
 
 
 @operator

@@ -85,13 +85,17 @@ def _declare(function: Callable[..., Tensor], name: str, doc: str) -> Operator[.
     return operator(function)
 
 
-def unary(primitive: Primitive, doc: str, allowed: DTypes = INEXACT, name: str = "") -> Operator[..., Tensor]:
-    """Declare the operator of an element-wise primitive that has one operand."""
+def _unary(primitive: Primitive, doc: str, allowed: DTypes = INEXACT, name: str = "") -> Operator[..., Tensor]:
     return _declare(lambda x: applied(primitive, allowed, x), name or primitive.name, doc)
 
 
+def widened(primitive: Primitive, doc: str) -> Operator[..., Tensor]:
+    """Declare the operator of a function whose gradient takes several steps, which half precision would each round."""
+    return _declare(widening(name=primitive.name)(lambda x: wrap(primitive(read(x)))), primitive.name, doc)
+
+
 def binary(primitive: Primitive, doc: str, allowed: DTypes = SUPPORTED) -> Operator[..., Tensor]:
-    """The same for two."""
+    """Declare the operator of an element-wise primitive that has two operands."""
 
     def function(x: Operand, y: Operand) -> Tensor:
         if isinstance(x, Tensor) and isinstance(y, Tensor):  # the common case, in which nothing is converted
@@ -120,20 +124,19 @@ bitwise_xor = binary(e.bitwise_xor, "`x ^ y`.", _BITS)
 left_shift = binary(e.left_shift, "`x << y`.", INTEGERS)
 right_shift = binary(e.right_shift, "`x >> y`, which keeps the sign.", INTEGERS)
 
-negative = unary(e.negative, "`-x`.", _NUMBERS)
-exp = unary(e.exp, "e to the power of `x`.")
-expm1 = unary(e.expm1, "`exp(x) - 1`, exact for small `x`.")
-log = unary(e.log, "The natural logarithm.")
-log1p = unary(e.log1p, "`log(1 + x)`, exact for small `x`.")
-sqrt = unary(e.sqrt, "The square root.")
-tanh = unary(e.tanh, "The hyperbolic tangent.")
-sigmoid = unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
-sin = unary(e.sin, "The sine.")
-cos = unary(e.cos, "The cosine.")
-tan = unary(e.tan, "The tangent.")
-erf = unary(e.erf, "The error function.", FLOATS)
-log2 = unary(e.log2, "The logarithm to base 2.")
-log10 = unary(e.log10, "The logarithm to base 10.")
+negative = _unary(e.negative, "`-x`.", _NUMBERS)
+exp = _unary(e.exp, "e to the power of `x`.")
+expm1 = _unary(e.expm1, "`exp(x) - 1`, exact for small `x`.")
+log = _unary(e.log, "The natural logarithm.")
+log1p = _unary(e.log1p, "`log(1 + x)`, exact for small `x`.")
+sqrt = _unary(e.sqrt, "The square root.")
+tanh = _unary(e.tanh, "The hyperbolic tangent.")
+sigmoid = _unary(e.logistic, "`1 / (1 + exp(-x))`.", name="sigmoid")
+sin = _unary(e.sin, "The sine.")
+cos = _unary(e.cos, "The cosine.")
+erf = _unary(e.erf, "The error function.", FLOATS)
+log2 = _unary(e.log2, "The logarithm to base 2.")
+log10 = _unary(e.log10, "The logarithm to base 10.")
 
 
 # These vectorise, and pow does not.

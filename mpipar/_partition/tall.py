@@ -14,8 +14,11 @@ _WHY = "the QR decomposition of a tall matrix"
 def tall_qr(value: Value) -> list[Value]:
     """The primitive `qr`. Each rank factors its rows, and then all factor the stack of their triangles (TSQR)."""
     value, (*batch, height, width), rows = settled(value, _WHY), value.shape, value.type.ndim - 2
-    if height <= width or not value.type.size or not any(value.type.layout.real_dims[rows:]):
+    if height <= width or not value.type.size:
         return [*qr(value)]
+    if not any(value.type.layout.real_dims[rows:]):
+        whole, triangle = qr(value)
+        return [laid_out_like(whole, value, _WHY), triangle]
     value = with_cut_moved(value, rows + 1, [rows], _WHY)
     blocks = value.type.layout.grid.count(value.type.layout.dims[rows])
     # Rows of zeros at the end stay zeros in Q, whatever the rank of the matrix.

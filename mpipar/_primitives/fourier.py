@@ -1,6 +1,9 @@
 """The discrete Fourier transform of whole dims, by SciPy's pocketfft."""
 
+import itertools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +13,14 @@ from mpipar._ir.graph import Value, constant
 from mpipar._ir.primitive import Block, Op, Primitive
 from mpipar._primitives.elementwise import bitwise_or, equal, multiply, where
 from mpipar._primitives.movement import iota
-from mpipar._sharding.layout import Axes, TensorType
+from mpipar._sharding.layout import Axes, Shape, TensorType
 from mpipar._sharding.rule import Rule, all_but
 
 OPPOSITE = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 """For each of NumPy's `norm`s, the one under which the other direction has the same scale."""
+_SLAB_BYTES, _SHORTEST_RUN = 1 << 20, 64
+_CRITICAL_STRIDE = 512
+"""Rows that lie a multiple of this apart compete for the same sets of the cache, so a slab of them is padded."""
 
 
 def _rule(x: TensorType, axes: Axes, inverse: bool, length: int | None, norm: str) -> Rule:
@@ -24,14 +30,37 @@ def _rule(x: TensorType, axes: Axes, inverse: bool, length: int | None, norm: st
     return Rule(tuple(shape), dtype, (factors,), factors)
 
 
-def _evaluate(block: Block, x: np.ndarray, axes: Axes, inverse: bool, length: int | None, norm: str) -> np.ndarray:
+def _evaluate(block: Block, x: np.ndarray, **params: Any) -> np.ndarray:
+    _fill(block, result := np.empty(block.shape, block.op.type.dtype), x, **params)
+    return result
+
+
+def _fill(
+    block: Block, result: np.ndarray, x: np.ndarray, axes: Axes, inverse: bool, length: int | None, norm: str
+) -> None:
+    """A slab at a time, so that the passes along its axes stay in the cache, and so does SciPy's result."""
     from scipy import fft  # importing SciPy takes as long as starting mpipar
 
-    if not x.size:
-        return np.zeros(block.shape, block.op.type.dtype)
     function = [[fft.fftn, fft.ifftn], [fft.rfftn, fft.irfftn]][length is not None][inverse]
-    sizes = [(block.shape if inverse else x.shape)[axis] for axis in axes]
-    return function(x, sizes, axes, norm, workers=now.engine.threads)
+    sizes, threads = [(result if inverse else x).shape[axis] for axis in axes], now.engine.threads
+    for slab in _slabs(x.shape, axes, threads * _SLAB_BYTES // x.itemsize) if x.size else ():
+        part = x[slab]
+        is_copied = length is None and axes != (x.ndim - 1,) and not x.shape[-1] * x.itemsize % _CRITICAL_STRIDE
+        if is_copied:
+            part = np.empty((*part.shape[:-1], part.shape[-1] + 4), x.dtype)[..., :-4]
+            part[...] = x[slab]
+        result[slab] = function(part, sizes, axes, norm, overwrite_x=is_copied, workers=threads)
+
+
+def _slabs(shape: Shape, axes: Axes, elements: int) -> Iterator[tuple[slice, ...]]:
+    """Parts of about so many elements, with `axes` whole. Runs along the last dim stay long."""
+    parts, size = [[slice(None)] for _ in shape], math.prod(shape)
+    for dim in range(len(shape)):
+        if dim not in axes and size > elements:
+            size //= shape[dim]
+            step = max(elements // size, _SHORTEST_RUN if dim == len(shape) - 1 else 1)
+            parts[dim], size = [slice(at, at + step) for at in range(0, shape[dim], step)], size * step
+    return itertools.product(*parts)
 
 
 def _gradient(
@@ -58,4 +87,4 @@ def _flops(op: Op) -> int:
 
 
 # Along all `axes`. With a `length`, the signal is real, has that length along the last of them, and half a spectrum.
-fourier = Primitive("fourier", _rule, _evaluate, _gradient, flops=_flops)
+fourier = Primitive("fourier", _rule, _evaluate, _gradient, fill=_fill, flops=_flops)

@@ -57,10 +57,8 @@ class Muon(Optimizer):
     def check_group(self, group: Settings) -> None:
         """Refuse parameters that are no matrices, and settings out of range."""
         for parameter in group["params"]:
-            is_matrix = parameter.ndim == 2 and parameter.dtype.kind != "c"
-            require(
-                is_matrix, f"Muon takes matrices of real numbers, not {parameter._value.type}; give that to an AdamW"
-            )
+            require(parameter.dtype.kind != "c", "Muon takes no complex parameters; give those to an AdamW")
+            require(parameter.ndim == 2, f"Muon takes matrices, not {parameter._value.type}; give that to an AdamW")
         for name in "momentum", "weight_decay", "eps":
             require(group[name] >= 0, f"{name} cannot be negative")
         steps, adjustment = group["ns_steps"], group["adjust_lr_fn"]

@@ -21,6 +21,7 @@ def job_environment(**more):
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }
     strict = {"PYTHONWARNINGS": "error:mpipar runs on NumPy"}
+    kept["PYTEST_ADDOPTS"] = "-p no:zarr"  # its plugin imports NumPy
     return kept | open_mpi | strict | {key: str(value) for key, value in more.items()}
 
 

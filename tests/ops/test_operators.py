@@ -11,7 +11,13 @@ from oracles import all_placements, check_operator, close, distinct, kinds, plac
 import mpipar as mp
 from mpipar._tensor.registry import OPERATORS
 
-ELSEWHERE = {"attention", "dropout"}
+# The names in mp.fft and mp.linalg have their cases in tests/science.
+ELSEWHERE = {
+    "attention",
+    "dropout",
+    "apply_along_axis",
+    *(name for name in OPERATORS if "." in name),
+}
 
 
 @pytest.mark.quick
@@ -81,7 +87,7 @@ def test_compiled_plans_agree_with_eager_calls(name):
 @pytest.mark.parametrize("half", [mp.float16, mp.bfloat16], ids=str)
 def test_half_precision_is_computed_in_float32_and_rounded_once(half):
     for case in CASES:
-        if case.name == "astype" or all(a.dtype.kind != "f" for a in case.arrays):
+        if case.name in ("astype", "nextafter", "spacing") or all(a.dtype.kind != "f" for a in case.arrays):
             continue
         narrow = [mp.tensor(a, half if a.dtype.kind == "f" else None) for a in case.arrays]
         wide = [x.astype(mp.float32) if x.dtype == half else x for x in narrow]
@@ -256,7 +262,7 @@ ones = np.ones
         (lambda: mp.einsum("ij", ones(2)), mp.ShapeError, "each dim"),
         (lambda: mp.einsum("i,i", ones(2), ones(3)), mp.ShapeError, "'i' has different sizes"),
         (lambda: mp.einsum("ii", ones((1, 3))), mp.ShapeError, "'i' has different sizes"),
-        (lambda: mp.linalg.norm(ones((2, 2)), 2), mp.ArgumentError, "fro"),
+        (lambda: mp.linalg.norm(ones((2, 2)), 3), mp.ArgumentError, "fro"),
         (lambda: mp.linalg.norm(ones((2, 2, 2)), 1), mp.ShapeError, "axis="),
         (lambda: mp.rms_norm(ones((2, 3)), ones(2)), mp.ShapeError, "last dims"),
         (lambda: mp.batch_norm(ones((2, 3)), ones(2)), mp.ShapeError, "each channel"),

@@ -200,8 +200,8 @@ def test_a_wasteful_gather_warns_once_with_the_line():
         warnings.simplefilter("always")
         large = cut((4096, 1024), 0)
         for _ in range(2):
-            mp.jit(mp.grad(lambda x: mp.sort(x, 0).sum())).plan(large)
-        mp.argsort(large, 0)
+            mp.jit(mp.grad(lambda x: mp.prod(x, 0).sum())).plan(large)
+        mp.tile(large, (2, 1))
     assert [(x.filename, "4 ranks each hold 16 MiB" in str(x.message)) for x in caught] == [(__file__, True)] * 2
     assert caught[1].lineno == caught[0].lineno + 1
 
@@ -210,8 +210,8 @@ def test_a_wasteful_gather_warns_once_with_the_line():
 def test_no_warning_if_it_is_small_was_asked_for_or_shares_out_the_work():
     with mp.dry_run(4), mp.record_collectives() as log:
         large = cut((4096, 1024), 0)
-        mp.sort(cut((64, 64), 0), 0)
-        mp.sort(mp.reshard(large, large.mesh, [mp.Replicate()]), 0)
-        mp.sort(mp.nn.Parameter(large), 0)
+        mp.prod(cut((64, 64), 0), 0)
+        mp.prod(mp.reshard(large, large.mesh, [mp.Replicate()]), 0)
+        mp.prod(mp.nn.Parameter(large), 0)
         large @ cut((1024, 8192), 1)
     assert kinds(log) == ["all_gather"] * 4

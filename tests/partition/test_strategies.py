@@ -133,6 +133,13 @@ def test_a_users_composition_may_close_over_state():
 
 def test_every_operator_of_one_or_two_tensors_takes_a_strategy():
     tried, others = 0, ("matmul", "dot", "tensordot", "outer", "bincount", "interpolate")
+    others += "cumulative_prod", "cumulative_sum", "cross", "inner", "kron", "unstack", "histogram"
+    others += (
+        "argwhere",
+        "flatnonzero",
+        "nonzero",
+        *(name for name in vars(mp) if name.startswith("unique")),
+    )  # need data
     with mp.dry_run(6):
         for name, operator in vars(mp).items():
             if isinstance(operator, mp.Operator):

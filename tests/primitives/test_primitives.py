@@ -29,6 +29,7 @@ from mpipar._primitives import (
 )
 from mpipar._primitives import elementwise as e
 from mpipar._primitives.attention import attend_spans
+from mpipar._primitives.fourier import fourier
 from mpipar._sharding.crossing import Piece
 from mpipar._tensor.tensor import read, wrap
 
@@ -37,6 +38,7 @@ pytestmark = pytest.mark.quick
 X, Y, ROW = distinct(3, 5), distinct(3, 5, seed=1), distinct(5, seed=2)
 POSITIVE = distinct(3, 5, low=0.2)
 INTS = np.arange(15).reshape(3, 5) * 7 % 11
+SQUARE = np.array([[3, 0.5], [1, 2]])
 INDEX = np.array([[4, 0], [2, 2], [1, 3]])
 RANGES = range(1, 3), range(4, -1, -2)
 PIECES = Piece(0, (range(2), range(3)), RANGES), Piece(1, (range(2, 3), range(5)), (range(1), range(5)))
@@ -96,14 +98,19 @@ UNARY = {
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
 }  # fmt: skip
 BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder", "floor_divide", "less"]
+BINARY += ["hypot", "arctan2", "copysign", "nextafter"]
+CIRCULAR_AND_HYPERBOLIC = "tan sinh cosh arcsin arccos arctan arcsinh arctanh"
 CASES = [
     *((getattr(e, name), {}, function, X) for name, function in UNARY.items()),
     *((getattr(e, name), {}, getattr(np, name), POSITIVE) for name in ("log", "log2", "log10", "log1p", "sqrt")),
-    (e.arctan, {}, np.arctan, X),
+    *((getattr(e, name), {}, getattr(np, name), X / 2.1) for name in CIRCULAR_AND_HYPERBOLIC.split()),
+    (e.arccosh, {}, np.arccosh, POSITIVE + 1),
+    *((getattr(e, name), {}, getattr(np, name), X + 1j * Y) for name in ("real", "imag", "conj")),
+    (e.from_parts, {}, lambda x, y: x + 1j * y, X, ROW),
     *((getattr(e, name), {}, getattr(np, name), X, ROW) for name in BINARY),
     *(
         (getattr(e, name), {}, getattr(np, name), INTS, INTS[::-1] % 3)
-        for name in ("equal", "less_equal", "right_shift")
+        for name in ("equal", "less_equal", "left_shift", "right_shift")
     ),
     *(
         (getattr(e, name), {}, getattr(np, name), INTS, INTS[0])
@@ -166,8 +173,8 @@ CASES = [
     (indexing.put, {"axis": 1}, put_into, distinct(3, 4), np.array([4, 1, 4, 0]), X),
     (ordering.cumsum, {"axis": 1, "reverse": False}, lambda x: x.cumsum(1), X),
     (ordering.cumsum, {"axis": 0, "reverse": True}, lambda x: x[::-1].cumsum(0)[::-1], X),
-    (ordering.argsort, {"axis": 1, "descending": False}, np.argsort, X),
-    (ordering.argsort, {"axis": 0, "descending": True}, lambda x: np.argsort(-x, 0, "stable"), INTS % 2),
+    (fourier, {"axes": (0, 1), "inverse": False, "length": 5, "norm": "backward"}, np.fft.rfft2, X),
+    (indexing.scatter, {"axis": 1, "shape": (3, 1), "kind": "min"}, lambda u, _: u.min(1, keepdims=True), X, 0 * INTS),
     (
         convolution.convolve,
         {**FILTERING, "shape": FEATURES.shape},
@@ -272,6 +279,20 @@ PROGRAMS = {
     "local_map": (mapped_sine, np.sin, [X], True),
     "scan": (running_products, lambda x: x.cumprod(0), [X], True),
     "while": (lambda x: mp.while_loop(lambda x: x.max() > 0.4, lambda x: x / 2, x), lambda x: x / 8, [X], False),
+    "sort": (mp.sort, np.sort, [X], True),
+    "solve": (mp.linalg.solve, np.linalg.solve, [SQUARE, ROW[:2]], True),
+    **{name: (getattr(mp.linalg, name), getattr(np.linalg, name), [SQUARE], True) for name in ("cholesky", "det")},
+    "slogdet": (lambda x: mp.linalg.slogdet(x)[1], lambda x: np.linalg.slogdet(x)[1], [SQUARE], True),
+    "eigh": (mp.linalg.eigvalsh, np.linalg.eigvalsh, [SQUARE], True),
+    "eig": (lambda x: mp.linalg.eigvals(x).real.max(), lambda x: np.linalg.eigvals(x).max(), [SQUARE], True),
+    "qr": (lambda x: abs(mp.linalg.qr(x)[1]), lambda x: abs(np.linalg.qr(x)[1]), [SQUARE], True),
+    "complete_q": (
+        lambda x: mp.linalg.qr(x, "complete")[0] ** 2,
+        lambda x: np.linalg.qr(x, "complete")[0] ** 2,
+        [SQUARE[:, :1]],
+        True,
+    ),
+    "svd": (mp.linalg.svdvals, lambda x: np.linalg.svd(x)[1], [SQUARE], True),
     "cond": (lambda x: mp.cond(x.max() > 0, mp.sin, mp.cos, x), np.sin, [X], True),
 }
 
@@ -338,7 +359,7 @@ def test_threefry_gives_the_published_answers(key, counter, expected):
 
 def test_no_primitive_is_left_untested():
     """A new primitive needs an entry in CASES if it can be called by itself, and else one in PROGRAMS."""
-    tested = {case[0].name for case in CASES} | set(PROGRAMS)
+    tested = {case[0].name for case in CASES} | set(PROGRAMS) | {"tape_walk"}  # vmap takes that out again
     assert set(ALL_PRIMITIVES) == tested
 
 

@@ -5,6 +5,7 @@ import pytest
 from oracles import all_placements, check_operator, close, distinct, distinct_complex, kinds, place, square_mesh
 
 import mpipar as mp
+from mpipar._primitives import fourier
 
 X, Z = distinct(3, 4, 5), distinct_complex(3, 4, 3)
 CALLS = [
@@ -99,3 +100,14 @@ def test_frequencies_and_dtypes():
 def test_errors(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize(
+    "name, axes", [("fftn", (0,)), ("ifftn", (1, 2)), ("rfftn", (2, 1)), ("irfftn", (0,)), ("fftn", (2,))]
+)
+def test_large_blocks_go_a_slab_at_a_time(name, axes, monkeypatch):
+    monkeypatch.setattr(fourier, "_SLAB_BYTES", 3000)
+    x = distinct(5, 3, 160) if name == "rfftn" else distinct_complex(5, 3, 160)
+    for function in getattr(mp.fft, name), mp.jit(getattr(mp.fft, name)):
+        close(function(operand := mp.tensor(x), None, axes), getattr(np.fft, name)(x, None, axes))
+        close(operand, x)

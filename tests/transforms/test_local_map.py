@@ -125,7 +125,7 @@ def test_numpy_functions_give_tensors_and_gather_nothing():
 def test_numpy_functions_without_a_counterpart_are_errors():
     x, array = by_rows(X), X.copy()
     with mp.record_collectives() as log:
-        for call in np.spacing, np.modf, lambda x: np.hypot(x, x):
+        for call in np.cbrt, np.modf, lambda x: np.heaviside(x, x):
             with pytest.raises(mp.DTypeError, match="local_map"):
                 call(x)
         across_blocks = [np.sort_complex, np.trim_zeros, np.packbits, np.subtract.accumulate, np.subtract.reduce]

@@ -41,6 +41,9 @@ def interpret(call: Call, rank: int, inputs: Sequence[np.ndarray], outputs: Sequ
         outputs[0][...] = inputs[0] if inputs else 0
         return
     step = call.step
+    if step.op.primitive.fill is not None and len(step.nodes) == 1:
+        step.op.primitive.fill(step.op.block(rank), *outputs, *inputs, **step.op.params)
+        return
     arrays = dict(zip(step.inputs, inputs))
     for node in step.nodes:
         try:
