@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from traceback import walk_stack
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -16,6 +17,14 @@ def user_line() -> str:
     """`file:line` of the innermost caller outside mpipar."""
     frame = user_frame()
     return "<unknown>:0" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def line_outside_libraries() -> str:
+    """`user_line`, but also outside Python's own modules and other installed packages, if any caller is."""
+    outside = (
+        (frame, line) for frame, line in walk_stack(user_frame()) if not is_library_file(frame.f_code.co_filename)
+    )
+    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in outside), user_line())
 
 
 def is_library_file(name: str) -> bool:

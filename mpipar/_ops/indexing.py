@@ -58,10 +58,10 @@ def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tens
 
 
 @operator
-def one_hot(indices: Operand, classes: int, dtype: Any = dtypes.float32) -> Tensor:
+def one_hot(indices: Operand, classes: int, dtype: Any = None) -> Tensor:
     """A new last dim of size `classes`, which is 1 at each index and 0 elsewhere."""
     index = checked(indices, as_integer(classes, "classes", least=0), wraps=False)
-    return (reshaped(index, (*index.shape, 1)) == creation.arange(classes)).astype(dtype)
+    return (reshaped(index, (*index.shape, 1)) == creation.arange(classes)).astype(dtypes.or_default(dtype))
 
 
 @operator

@@ -27,14 +27,14 @@ def norm(x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims
     axes = as_axes(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ShapeError(f"this norm runs along one axis or two, not {len(axes)}; pass axis=, or flatten {x.shape}")
-    return _norm(x, ord, axes, keepdims, len(axes) == 2).real
+    return _norm(x, ord, axes, keepdims, len(axes) == 2)
 
 
 @operator_in("linalg")
 def vector_norm(x: Operand, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The norm of the elements along `axis`, by default all, as one vector."""
     x = as_tensor(x)
-    return _norm(x, ord, as_axes(axis, x.ndim), keepdims, False).real
+    return _norm(x, ord, as_axes(axis, x.ndim), keepdims, False)
 
 
 @operator_in("linalg")

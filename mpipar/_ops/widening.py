@@ -35,7 +35,7 @@ def widening(
 ) -> Callable[[Function], Function]:
     """Hand a function its operands as Tensors of their common dtype, or of float32 if that is half precision.
 
-    Its result, or the first of a tuple, is converted to the common dtype. Since the partitioner may call it again, it
+    Its result, or the first of a tuple, is converted to the common dtype, or if it is real stays so. Since the partitioner may call it again, it
     may read no tensor but its arguments, and may neither assign nor take a key from the random stream.
 
     Args:
@@ -84,6 +84,8 @@ def widening(
 
 
 def _rounded(result: Tensor, dtype: np.dtype) -> Tensor:
+    if dtype in dtypes.COMPLEX and result.dtype not in dtypes.COMPLEX:
+        dtype = dtypes.real_of(dtype)
     return result if result.dtype == dtype else wrap(converted(read(result), dtype))
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 
-from mpipar._base.location import user_line
+from mpipar._base.location import line_outside_libraries, user_line
 from mpipar._ir.context import now
 from mpipar._sharding.layout import TensorType, largest_block
 
@@ -33,13 +33,14 @@ def warn_of_conversion(held: TensorType) -> None:
     if any(held.layout.real_dims) and (nbytes := held.size * held.dtype.itemsize) >= _HEAVY_BYTES:
         warn_once(
             f"{held} is converted to a NumPy array, so every rank gathers all its {nbytes >> 20} MiB and repeats the "
-            "work, with no gradient; use mpipar's own function or mp.local_map, or call .numpy() if that is meant"
+            "work, with no gradient; use mpipar's own function or mp.local_map, or call .numpy() if that is meant",
+            line_outside_libraries(),
         )
 
 
-def warn_once(message: str) -> None:
+def warn_once(message: str, where: str = "") -> None:
     """On the first rank, and once for each of the user's lines."""
-    where = now.where or user_line()
+    where = where or now.where or user_line()
     if not now.engine.rank and now.warns and where not in _warned_lines:
         _warned_lines.add(where)
         file, _, line = where.rpartition(":")
