@@ -42,6 +42,7 @@ nav:
   - Home: index.md
   - tutorial.md
   - pytorch.md
+  - science.md
   - Guides:
       - autoshard.md
       - parallelism.md

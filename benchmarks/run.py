@@ -1,6 +1,6 @@
 """Runs the benchmarks and prints the tables of docs/performance.md.
 
-    python benchmarks/run.py [models] [meshes] [calls] [scaling] [overlap] [--only MODEL ...] [--autocast]
+    python benchmarks/run.py [models] [meshes] [calls] [scaling] [science] [overlap] [--only MODEL ...] [--autocast]
 
 Systems take turns, and each figure is the median of its rounds. The rivals are installed if they are not there.
 """
@@ -140,6 +140,12 @@ def scaling() -> None:
         row(name, *ratios, planned[name]["seconds"] / planned["base"]["seconds"])
 
 
+def science() -> None:
+    print()
+    flags = f"--rounds={settings.rounds}", f"--rivals={settings.rivals / 'bin/python'}"
+    subprocess.run([sys.executable, HERE / "science.py", *flags], check=True)
+
+
 def overlap() -> None:
     if os.geteuid():
         print("\nThe table of overlap needs root, to make network namespaces.")
@@ -147,7 +153,7 @@ def overlap() -> None:
         subprocess.run([sys.executable, HERE / "overlap.py"], check=True)
 
 
-TABLES = {table.__name__: table for table in (models, meshes, calls, scaling, overlap)}
+TABLES = {table.__name__: table for table in (models, meshes, calls, scaling, science, overlap)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
 parser.add_argument("--rivals", type=Path, default=HERE.parent / ".venv-rivals")

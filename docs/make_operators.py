@@ -13,29 +13,40 @@ PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- Written by make_operators.py from here on. -->\n"
 OPERAND = re.compile(r"(\w+)\[([a-z](?:, [a-z])*)\]")
 DTYPES = {"index": mp.int64, "labels": mp.int64, "bits": mp.int32, "mask": mp.bool_}
-SIZES = {"p": 3, "q": 3, "r": 3}
+SIZES = {"p": 3, "q": 3, "r": 3, "u": 80, "z": 80}
 
 # Names of operators, and the arguments that each of them is called with.
 SECTIONS = {
     "Element by element": [
         (
             "abs absolute negative sign square sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan tanh erf "
-            "sinh cosh arcsin arccos arctan arcsinh arccosh arctanh floor ceil round",
+            "sinh cosh arcsin arccos arctan arcsinh arccosh arctanh floor ceil trunc round positive reciprocal "
+            "deg2rad rad2deg spacing nan_to_num real imag conj angle copy ascontiguousarray",
             "x[i, j]",
         ),
         ("relu leaky_relu gelu silu sigmoid softplus dropout", "x[i, j]"),
-        ("isnan isinf isfinite logical_not", "x[i, j]"),
-        ("add subtract multiply divide floor_divide remainder power maximum minimum arctan2", "x[i, j], y[j]"),
+        ("isnan isinf isfinite isposinf isneginf signbit logical_not", "x[i, j]"),
+        ("add subtract multiply divide floor_divide remainder power maximum minimum", "x[i, j], y[j]"),
+        ("arctan2 hypot copysign nextafter logaddexp", "x[i, j], y[j]"),
         ("equal not_equal less less_equal greater greater_equal isclose", "x[i, j], y[j]"),
         ("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor", "bits[i, j], bits[j]"),
+        ("left_shift right_shift", "bits[i, j], bits[j]"),
         ("invert", "bits[i, j]"),
         ("where", "mask[i, j], x[i, j], y[j]"),
+        ("select", "(mask[i, j],), (x[i, j],)"),
+        ("polyval", "p[d], x[i, j]"),
         ("clip", "x[i, j], 0, 1"),
         ("astype", "x[i, j], mp.float16"),
     ],
     "Reductions and sorting": [
         ("sum mean var std prod max min argmax argmin any all logsumexp linalg.norm", "x[i, j], axis=1"),
-        ("cumsum sort argsort", "x[i, j], axis=1"),
+        ("nansum nanmean nanvar nanstd nanprod nanmax nanmin nanargmax nanargmin", "x[i, j], axis=1"),
+        ("ptp count_nonzero average trapezoid linalg.vector_norm", "x[i, j], axis=1"),
+        ("cumsum cumulative_sum cumprod cumulative_prod unwrap", "x[i, j], axis=1"),
+        ("sort argsort median nanmedian", "x[u, z], axis=1"),
+        ("quantile percentile nanquantile nanpercentile", "x[u, z], 0.3, axis=1"),
+        ("histogram", "x[i, j], 4, (0, 1)"),
+        ("cov corrcoef", "x[v, n]"),
         ("top_k", "x[i, j], 2"),
         ("bincount", "index[i], minlength=4"),
         ("allclose array_equal", "x[i, j], y[i, j]"),
@@ -45,6 +56,11 @@ SECTIONS = {
         ("grouped_matmul", "x[m, k], w[g, k, n], index[s]"),
         ("dot", "x[m, k], y[k, n]"),
         ("outer", "x[m], y[n]"),
+        ("inner", "x[m, k], y[n, k]"),
+        ("vdot vecdot", "x[b, k], y[b, k]"),
+        ("cross", "x[b, p], y[b, p]"),
+        ("kron", "x[i, j], y[m, n]"),
+        ("convolve correlate", "x[w], y[q]"),
         ("tensordot", "x[m, j, k], y[j, k, n]"),
         ("einsum", "'bmk,nk->bmn', x[b, m, k], y[n, k]"),
         ("attention", "q[b, h, s, d], k[b, h, t, d], v[b, h, t, e]"),
@@ -52,12 +68,22 @@ SECTIONS = {
     "Shapes": [
         ("reshape", "x[i, j, k], (-1, 8)"),
         ("flatten", "x[i, j, k], 1"),
-        ("ravel transpose squeeze tril triu", "x[i, j]"),
+        ("ravel transpose matrix_transpose squeeze tril triu atleast_1d atleast_2d atleast_3d", "x[i, j]"),
         ("swapaxes moveaxis", "x[i, j], 0, 1"),
         ("expand_dims flip", "x[i, j], axis=1"),
         ("broadcast_to", "x[i, j], (2, 8, 8)"),
         ("concatenate stack", "(x[i, j], y[i, j]), axis=1"),
-        ("split repeat roll diff", "x[i, j], 2, axis=1"),
+        ("vstack hstack dstack column_stack", "(x[i, j], y[i, j])"),
+        ("block", "list((x[i, j], y[i, j]))"),
+        ("append", "x[i, j], y[i, j], axis=1"),
+        ("insert", "x[i, j], 2, 0, axis=1"),
+        ("unstack gradient", "x[i, j], axis=1"),
+        ("resize", "x[i, j], (12, 8)"),
+        ("broadcast_arrays", "x[i, j], y[j]"),
+        ("meshgrid", "x[i], y[j]"),
+        ("apply_along_axis", "mp.sum, 1, x[i, j]"),
+        ("diag diagonal trace linalg.diagonal linalg.trace", "x[i, j]"),
+        ("split array_split delete repeat roll diff", "x[i, j], 2, axis=1"),
         ("tile", "x[i, j], (1, 2)"),
         ("pad", "x[i, j], ((0, 0), (0, 2))"),
     ],
@@ -65,6 +91,20 @@ SECTIONS = {
         ("take", "x[v, d], index[b], axis=0"),
         ("take_along_axis", "x[b, v], index[b, k], axis=1"),
         ("one_hot", "index[b], 4"),
+        ("ix_", "index[i], index[j]"),
+        ("unravel_index", "index[b], (4, 5)"),
+        ("searchsorted", "table[v], x[b]"),
+        ("digitize isin", "x[b], table[v]"),
+        ("interp", "x[b], points[v], values[v]"),
+    ],
+    "Fourier transforms and linear algebra": [
+        ("fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft", "x[i, j]"),
+        ("fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2", "x[b, i, j]"),
+        ("fft.fftn fft.ifftn fft.rfftn fft.irfftn fft.fftshift fft.ifftshift", "x[i, j]"),
+        ("linalg.solve", "a[b, m, n], y[b, m, k]"),
+        ("linalg.inv linalg.cholesky linalg.det linalg.slogdet linalg.matrix_norm", "a[b, m, n]"),
+        ("linalg.eigh linalg.eigvalsh linalg.eig linalg.eigvals", "a[b, m, n]"),
+        ("linalg.matrix_power", "a[b, m, n], 2"),
     ],
     "Norms and losses": [
         ("softmax log_softmax l2_normalize", "x[b, d]"),
@@ -92,6 +132,13 @@ SECTIONS = {
         ("interpolate", "x[n, c, h, w], (16, 11), mode='bilinear'"),
     ],
 }
+
+
+DESCRIBED_IN_WORDS = (
+    "nonzero flatnonzero argwhere unique unique_all unique_counts unique_inverse unique_values "
+    "linalg.qr linalg.svd linalg.svdvals linalg.pinv linalg.lstsq linalg.matrix_rank linalg.cond"
+)
+"""The first need data. The others gather a triangle from each rank, which a row would show as a gather of the dim."""
 
 
 def outcome(name: str, arguments: str, cut: str) -> str:

@@ -172,7 +172,7 @@ def _filter(
 @widening(name="interpolate")
 def _filtered(x: Tensor, sizes: tuple[int, ...], factors: tuple[float | None, ...], *options: bool) -> Tensor:
     for axis, size, factor in reversed([*zip(range(2, x.ndim), sizes, factors)]):
-        band = _filter(x.shape[axis], size, factor, *options, dtypes.computing(x.dtype))
+        band = _filter(x.shape[axis], size, factor, *options, dtypes.real_of(x.dtype))
         rows, columns, weights = band.entries(0, size)
         times, rest = divmod(size, band.width)
         if np.array_equal(rows, columns) and size == band.width and (weights == 1).all():

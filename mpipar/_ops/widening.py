@@ -35,8 +35,9 @@ def widening(
 ) -> Callable[[Function], Function]:
     """Hand a function its operands as Tensors of their common dtype, or of float32 if that is half precision.
 
-    Its result, or the first of a tuple, is converted to the common dtype, or if it is real stays so. Since the partitioner may call it again, it
-    may read no tensor but its arguments, and may neither assign nor take a key from the random stream.
+    Its result, or the first of a tuple, is converted to the common dtype, but a real one stays real. Since the
+    partitioner may call it again, it may read no tensor but its arguments, and may neither assign nor take a key from
+    the random stream.
 
     Args:
         count: How many of its first parameters are those operands. None is all positional arguments.

@@ -9,7 +9,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import LinAlgError
 from mpipar._ir.primitive import Block, Op, Primitive
 from mpipar._sharding.layout import TensorType, largest_block
-from mpipar._sharding.rule import Result, Rule, broadcast_factors
+from mpipar._sharding.rule import Factors, Result, Rule, broadcast_factors
 
 _DTYPES: dict[str, Callable[[np.dtype], np.dtype]] = {
     "": np.dtype,
@@ -35,15 +35,12 @@ def _routine(name: str, function: Callable[..., Any], signature: str, work: int,
         batch = np.broadcast_shapes(*(t.shape[:-2] for t in types))
         sizes = {"k": min(types[0].shape[-2:])}
         sizes.update(pair for letters, t in zip(operands, types) for pair in zip(letters, t.shape[-2:]))
-        first, *further = (
-            Result(
-                (*batch, *map(sizes.__getitem__, dims)),
-                _DTYPES[kind](types[0].dtype),
-                (*range(len(batch)), *[None] * len(dims)),
-            )
-            for kind, _, dims in (result.rpartition(":") for result in results)
-        )
-        factors = tuple((*broadcast_factors(t.shape[:-2], batch), None, None) for t in types)
+        found = []
+        for kind, _, dims in (result.rpartition(":") for result in results):
+            shape = *batch, *map(sizes.__getitem__, dims)
+            found.append(Result(shape, _DTYPES[kind](types[0].dtype), (*range(len(batch)), *_factors(dims))))
+        first, *further = found
+        factors = tuple((*broadcast_factors(t.shape[:-2], batch), *_factors(x)) for x, t in zip(operands, types))
         return Rule(first.shape, first.dtype, factors, first.factors, further=tuple(further))
 
     def evaluate(block: Block, *arrays: np.ndarray) -> list[np.ndarray]:
@@ -59,6 +56,11 @@ def _routine(name: str, function: Callable[..., Any], signature: str, work: int,
         return work * op.operands[0].block_size * min(largest_block(op.operands[0].shape, op.operands[0].layout)[-2:])
 
     return Primitive(name, rule, evaluate, None, flops=flops, may_fail=bool(failure), has_several_results=True)
+
+
+def _factors(letters: str) -> Factors:
+    """Right-hand sides are solved for one by one, so they alone may be cut."""
+    return tuple(letter if letter == "r" else None for letter in letters)
 
 
 def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ import torch
 from mpipar._base import dtypes
 from mpipar._base.errors import DTypeError
 
-_THEIRS = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
+_THEIRS = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED - dtypes.COMPLEX}
+"""The rules are written for real numbers."""
 _OURS = {theirs: ours for ours, theirs in _THEIRS.items()}
 
 
@@ -22,7 +23,7 @@ class Spec(NamedTuple):
 def our_dtype(dtype: torch.dtype) -> np.dtype:
     """The dtype of the same name."""
     if dtype not in _OURS:
-        raise DTypeError(f"mpipar has no {dtype}; convert the module with .float()")
+        raise DTypeError(f"an imported module cannot use {dtype}; convert the module with .float()")
     return _OURS[dtype]
 
 

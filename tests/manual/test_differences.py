@@ -84,7 +84,7 @@ BEHAVIOUR = {  # by the first two names of a row, pairs of what mpipar gives and
     "linalg.eig linalg.eigvals": lambda: [(mp.linalg.eigvals(np.eye(2)).dtype == mp.complex128, True)],
     "linalg.lstsq": lambda: [(mp.linalg.lstsq(np.ones((3, 2)), np.array([0.0, 0, 3]))[1], [6])],
     "linalg.cholesky linalg.eigh": lambda: [(mp.grad(lambda a: mp.linalg.cholesky(a).sum())(np.eye(2))[0, 1], 0)],
-    "unique": lambda: [(mp.unique(np.array([2, 1, 2])), [1, 2]), (fails(mp.Error, mp.jit(mp.unique), X), True)],
+    "unique nonzero": lambda: [(mp.unique(np.array([2, 1, 2])), [1, 2]), (fails(mp.Error, mp.jit(mp.unique), X), True)],
     "random.normal random.uniform": lambda: [(mp.random.normal(1).dtype == mp.random.uniform(1).dtype == "f4", True)],
     "io.DataLoader": lambda: [(left_and_taken_up_again(), [[0, 1], [2, 3]])],
 }

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 from jobs import ROOT
 
+import mpipar as mp
 from mpipar._runtime.session import session
 
 
@@ -51,4 +52,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     if "import torch" in page.read_text():
         pytest.importorskip("transformers.models.llama.modeling_llama")
     monkeypatch.chdir(session().world.share(tmp_path, "a folder for all ranks")[0])
-    exec(compile(script_of(page.read_text()), str(page), "exec"), {"__name__": "__main__"})
+    try:
+        exec(compile(script_of(page.read_text()), str(page), "exec"), {"__name__": "__main__"})
+    finally:
+        mp.set_default_dtype(mp.float32)

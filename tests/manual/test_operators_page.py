@@ -1,6 +1,7 @@
 """The page of operators says what the rules do."""
 
 import runpy
+from operator import attrgetter
 
 from jobs import ROOT
 
@@ -14,6 +15,8 @@ def test_the_page_is_current():
 
 
 def test_every_public_operator_is_in_a_table():
-    listed = {name for calls in GENERATOR["SECTIONS"].values() for names, _ in calls for name in names.split()}
-    public = {name for name, item in vars(mp).items() if isinstance(item, mp.Operator)}
-    assert listed == public | {f"linalg.{name}" for name in mp.linalg.__all__}
+    rows = [names for calls in GENERATOR["SECTIONS"].values() for names, _ in calls]
+    listed = {attrgetter(name)(mp) for names in (*rows, GENERATOR["DESCRIBED_IN_WORDS"]) for name in names.split()}
+    assert listed == {
+        x for module in (mp, mp.fft, mp.linalg) for x in vars(module).values() if isinstance(x, mp.Operator)
+    }

@@ -45,7 +45,7 @@ def test_every_operator_agrees_with_numpy_on_complex_numbers_or_refuses_them():
                 result = case.ours(*map(mp.tensor, arrays))
             except mp.DTypeError:
                 continue
-            if hasattr(np, case.name) and (case.name, np.__version__[0]) != ("sign", "1"):
+            if hasattr(np, case.name) and case.name != "bincount":  # NumPy's takes no complex weights
                 with np.errstate(all="ignore"):
                     expected = np.asarray(case.numpys(*arrays))
                 assert result.dtype == expected.dtype, case

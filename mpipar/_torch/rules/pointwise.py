@@ -1,6 +1,5 @@
 """Rules for arithmetic, logic and activations."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from mpipar._ops import pointwise as p
 from mpipar._ops import trigonometry as t
 from mpipar._ops.shapes import broadcast_to
 from mpipar._ops.widening import widening
-from mpipar._primitives.elementwise import right_shift
 from mpipar._tensor.creation import full_like
 from mpipar._tensor.operands import as_value
 from mpipar._tensor.tensor import Tensor, wrap
@@ -28,17 +26,13 @@ def in_dtype(x: Any, like: Spec) -> Tensor:
     return wrap(as_value(x, like.dtype))
 
 
-def _truncated(x: Tensor) -> Tensor:
-    return p.where(x < 0, p.ceil(x), p.floor(x)) if x.dtype in dtypes.FLOATS else x
-
-
 @rule("div divide true_divide")
 def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode != "trunc":
         return p.divide(x, y) if rounding_mode is None else p.floor_divide(x, y)
     down = p.floor_divide(x, y)
     if down.dtype in dtypes.FLOATS:
-        return _truncated(p.divide(x, y))
+        return p.trunc(p.divide(x, y))
     return down + ((down < 0) & (p.remainder(x, y) != 0))
 
 
@@ -137,17 +131,15 @@ rules(
         "bitwise_or __or__": p.bitwise_or,
         "bitwise_xor __xor__": p.bitwise_xor,
         "bitwise_not": p.invert,
-        "bitwise_left_shift __lshift__": lambda x, y, like: in_dtype(x, like) * 2 ** in_dtype(y, like),
-        "bitwise_right_shift __rshift__": lambda x, y, like: wrap(
-            right_shift(as_value(x, like.dtype), as_value(y, like.dtype))
-        ),
+        "bitwise_left_shift __lshift__": lambda x, y, like: p.left_shift(in_dtype(x, like), in_dtype(y, like)),
+        "bitwise_right_shift __rshift__": lambda x, y, like: p.right_shift(in_dtype(x, like), in_dtype(y, like)),
         "signbit": floats.signbit,
         "copysign": lambda x, y, like: floats.copysign(in_dtype(x, like), in_dtype(y, like)),
         "isnan": logic.isnan,
         "isinf": logic.isinf,
         "isfinite": logic.isfinite,
-        "isposinf": lambda x: x == math.inf,
-        "isneginf": lambda x: x == -math.inf,
+        "isposinf": logic.isposinf,
+        "isneginf": logic.isneginf,
         "abs absolute": p.absolute,
         "neg negative": p.negative,
         "sign sgn": lambda x: p.where(x != x, 0, p.sign(x)),
@@ -155,8 +147,8 @@ rules(
         "ceil": p.ceil,
         "round.default": lambda x: p.round(x),
         "round.decimals": p.round,
-        "trunc fix": _truncated,
-        "frac": lambda x: x - _truncated(x),
+        "trunc fix": p.trunc,
+        "frac": lambda x: x - p.trunc(x),
         "square": p.square,
         "reciprocal": lambda x: 1 / x,
         "sqrt": p.sqrt,
@@ -170,7 +162,7 @@ rules(
         "log10": p.log10,
         "sin": p.sin,
         "cos": p.cos,
-        "tan": p.tan,
+        "tan": t.tan,
         "asin arcsin": t.arcsin,
         "acos arccos": t.arccos,
         "atan arctan": t.arctan,

@@ -11,6 +11,7 @@ from mpipar._base.errors import ArgumentError
 from mpipar._ir.context import now
 from mpipar._ops import activations, assembly, sorting
 from mpipar._ops import reductions as r
+from mpipar._ops.cumulative import cumprod, running
 from mpipar._ops.indexing import take, take_along_axis
 from mpipar._ops.lengths import norm
 from mpipar._ops.pointwise import maximum, minimum, where
@@ -81,14 +82,6 @@ def _sort(x: Tensor, *_: Any, dim: int = -1, descending: bool = False) -> list[T
     return [take_along_axis(x, order, dim), order]
 
 
-def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor], neutral: float) -> Tensor:
-    """Running results in log2(length) steps, each of which combines with entries twice as far back."""
-    for step in range(max(x.shape[dim] - 1, 0).bit_length()):
-        widths = [(2**step * (at == dim % x.ndim), 0) for at in range(x.ndim)]
-        x = combine(x, assembly.pad(x[along(x, dim, slice(-(2**step)))], widths, constant_values=neutral))
-    return x
-
-
 @rule("kthvalue")
 def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
     return [y[along(x, dim, slice(k - 1, k) if keepdim else k - 1)] for y in _sort(x, dim=dim)]
@@ -121,7 +114,7 @@ def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., list[
         for step in range(max(x.shape[dim] - 1, 0).bit_length()):
             best = combine(best, take(best, np.maximum(np.arange(x.shape[dim]) - 2**step, 0), dim))
         places = assembly.positions(x, dim % x.ndim).astype(dtypes.int64)
-        index = _scan(where((x == best) | (x != x), places, 0), dim, maximum, 0)
+        index = running(maximum, where((x == best) | (x != x), places, 0), dim % x.ndim)
         return [take_along_axis(x, index, dim), index]
 
     return scan
@@ -186,7 +179,7 @@ rules(
         "_softmax": lambda x, dim, _: activations.softmax(x, dim),
         "_log_softmax": lambda x, dim, _: activations.log_softmax(x, dim),
         "cumsum": lambda x, dim, dtype=None: r.cumsum(_cast(x, dtype), dim),
-        "cumprod": lambda x, dim, *, like: _scan(x.astype(like.dtype), dim, Tensor.__mul__, 1),
+        "cumprod": lambda x, dim, *, like: cumprod(x.astype(like.dtype), dim),
         "cummax": _running(maximum),
         "cummin": _running(minimum),
         "diff": lambda x, n=1, dim=-1, prepend=None, append=None: assembly.diff(x, n, dim, prepend, append),
