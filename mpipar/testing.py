@@ -10,7 +10,14 @@ from mpipar._transforms.serial import assert_on_all_ranks, host_arrays, serial_a
 
 __all__ = ["assert_matches_serial"]
 
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCES = {
+    "float64": 1e-9,
+    "float32": 1e-4,
+    "float16": 1e-2,
+    "bfloat16": 5e-2,
+    "complex128": 1e-9,
+    "complex64": 1e-4,
+}
 
 
 def assert_matches_serial(
@@ -27,7 +34,7 @@ def assert_matches_serial(
             them too.
         args: Its arguments.
         rtol: Relative to each element. By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 5e-2 for
-            bfloat16. Integers must be equal, and NaNs must be in the same places.
+            bfloat16, and for a complex dtype that of its parts. Integers must be equal, and NaNs in the same places.
         atol: By default `rtol` times the largest magnitude in the result, and at least one rounding error of the
             largest in all the results, since a sum that should be zero leaves only noise.
         kwargs: Its keyword arguments.
@@ -61,7 +68,7 @@ def _difference(
         rtol = _TOLERANCES[expected.dtype.name] if rtol is None else rtol
         if atol is None:
             atol = max(rtol * _magnitude(expected), float(ml_dtypes.finfo(expected.dtype).eps) * overall)
-        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        found, expected = (x.astype(complex if x.dtype.kind == "c" else float) for x in (found, expected))
         wrong = ~np.isclose(found, expected, rtol, atol, equal_nan=True)
     if not wrong.any():
         return None

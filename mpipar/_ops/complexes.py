@@ -2,7 +2,7 @@
 
 from mpipar._base.dtypes import COMPLEX
 from mpipar._ops.operator import operator
-from mpipar._ops.pointwise import where
+from mpipar._ops.pointwise import square, where
 from mpipar._ops.trigonometry import arctan2, rad2deg
 from mpipar._ops.widening import widening
 from mpipar._primitives import elementwise as e
@@ -40,4 +40,4 @@ def angle(z: Operand, deg: bool = False) -> Tensor:
 
 def squared_size(x: Tensor) -> Tensor:
     """`abs(x) ** 2`, with no root taken."""
-    return real(x) ** 2 + imag(x) ** 2 if x.dtype in COMPLEX else x * x
+    return square(real(x)) + square(imag(x)) if x.dtype in COMPLEX else x * x

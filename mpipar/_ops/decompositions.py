@@ -1,6 +1,7 @@
 """Matrix decompositions. The last two dims are a matrix, and the others a batch.
 
-LAPACK's choice of signs can turn on the last bit of its input, and so on the layout. Here they follow from the matrix.
+LAPACK's choice of signs can turn on the last bit of its input, and so on the layout. Here they follow from the matrix,
+wherever the factors are unique but for them.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ir.primitive import Primitive
 from mpipar._ops.assembly import pad, positions, tril, triu
+from mpipar._ops.complexes import squared_size
 from mpipar._ops.diagonals import diagonal
 from mpipar._ops.operator import operator_in
 from mpipar._ops.pointwise import sign, sin, where
@@ -118,7 +120,10 @@ def _completed(basis: Tensor) -> Tensor:
 
 @operator
 def cholesky(a: Operand, *, upper: bool = False) -> Tensor:
-    """The lower triangular `L` with `L @ L.conj().mT == a`. It reads only the lower triangle, or all is `upper`."""
+    """The lower triangular `L` with `L @ L.conj().mT == a`. With `upper`, its conjugate transpose.
+
+    It reads the same triangle of `a` as it fills, which so gets all of the gradient.
+    """
     (a,) = as_matrices("cholesky", a, square=True)
 
     def gradient(g: Tensor, lower: Tensor, a: Tensor) -> list[Tensor]:
@@ -260,9 +265,9 @@ def _general(name: str, a: Operand) -> tuple[Tensor, Tensor]:
 
 @operator
 def eig(a: Operand) -> EigResult:
-    """The eigenvalues of any square matrix, in LAPACK's order, and unit eigenvectors. Both are always complex."""
+    """The eigenvalues of any square matrix, by real and then imaginary part, and unit eigenvectors; all complex."""
     values, vectors = _general("eig", a)
-    lengths = (vectors.real**2 + vectors.imag**2).sum(-2, keepdims=True) ** 0.5  # 1, but the gradient needs it
+    lengths = squared_size(vectors).sum(-2, keepdims=True) ** 0.5  # 1, but the gradient needs it
     return EigResult(values, vectors * (_turns(vectors) / lengths))
 
 

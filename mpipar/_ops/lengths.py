@@ -9,6 +9,7 @@ from mpipar._ops.operator import operator, operator_in
 from mpipar._ops.pointwise import absolute, where
 from mpipar._ops.reductions import root
 from mpipar._ops.shapes import expand_dims, moveaxis
+from mpipar._ops.solvers import inv
 from mpipar._ops.widening import widening
 from mpipar._tensor.operands import Axis, Operand, as_axes, as_tensor
 from mpipar._tensor.tensor import Tensor
@@ -44,10 +45,12 @@ def matrix_norm(x: Operand, *, keepdims: bool = False, ord: float | str = "fro")
 
 
 @operator_in("linalg")
-def cond(x: Operand) -> Tensor:
-    """The largest singular value over the smallest."""
+def cond(x: Operand, p: float | str | None = None) -> Tensor:
+    """The largest singular value over the smallest, or the `matrix_norm` `p` of `x` times that of its inverse."""
+    if p not in (None, 2):
+        return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p) if p != -2 else 1 / cond(x)
     values = svdvals(x)
-    return values[..., 0] / values[..., -1]
+    return where(values[..., -1] == 0, math.inf, values[..., 0] / values[..., -1])
 
 
 @widening(stays_wide=True)
@@ -73,5 +76,6 @@ def _of_sizes(sizes: Tensor, ord: float, axes: tuple[int, ...]) -> Tensor:
         return sizes.max(axes, keepdims=True)
     if ord in (0, 1, math.inf):
         return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(axes, keepdims=True)
-    total = (sizes**ord).sum(axes, keepdims=True)
+    powers = where(sizes == 0, 0, where(sizes == 0, 1, sizes) ** ord) if 0 < ord < 1 else sizes**ord
+    total = powers.sum(axes, keepdims=True)
     return where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))

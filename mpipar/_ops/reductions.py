@@ -13,6 +13,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ArgumentError, ShapeError
 from mpipar._ir.graph import Value
 from mpipar._ops import pointwise
+from mpipar._ops.complexes import squared_size
 from mpipar._ops.masks import as_initial, as_mask, masked
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, astype, exp, log, maximum, minimum, sqrt
@@ -152,10 +153,6 @@ def _lost_freedom(ddof: float, correction: float | None) -> float:
     return ddof if correction is None else correction
 
 
-def _is_complex(x: Operand) -> bool:
-    return hasattr(x, "dtype") and getattr(x.dtype, "kind", "") == "c"
-
-
 @operator
 def var(
     x: Operand,
@@ -169,9 +166,6 @@ def var(
 ) -> Tensor:
     """The variance: squared distances from the mean, summed and divided by their number less `ddof` or `correction`."""
     ddof = _lost_freedom(ddof, correction)
-    if _is_complex(x):
-        real, imaginary = (var(part, axis, dtype, ddof, keepdims, where=where) for part in (x.real, x.imag))
-        return real + imaginary
     return _statistic(_var, x, dtype, axis, ddof, keepdims, as_mask(where, x))
 
 
@@ -180,7 +174,7 @@ def _var(x: Tensor, integer: np.dtype | None, axis: Axis, ddof: float, keepdims:
     centred = masked(x - mean(x, axis, integer, keepdims=True, where=mask), mask, 0)
     freedom = _counted(x, mask, axis, keepdims) - ddof
     freedom = (freedom if freedom > 0 else 0) if mask is None else maximum(freedom, 0)
-    return _sum_over(freedom, centred * centred, axis, integer, keepdims)
+    return _sum_over(freedom, squared_size(centred), axis, integer, keepdims)
 
 
 def root(squares: Tensor) -> Tensor:
@@ -202,8 +196,6 @@ def std(
 ) -> Tensor:
     """The standard deviation: the square root of `var`."""
     ddof = _lost_freedom(ddof, correction)
-    if _is_complex(x):
-        return root(var(x, axis, dtype, ddof, keepdims, where=where))
     return _statistic(_std, x, dtype, axis, ddof, keepdims, as_mask(where, x))
 
 

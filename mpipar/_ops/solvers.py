@@ -10,7 +10,7 @@ from mpipar._ops import diagonals
 from mpipar._ops.complexes import squared_size
 from mpipar._ops.decompositions import Seeds, adjoint, as_matrices, lapack, solved, thin_svd
 from mpipar._ops.operator import operator_in
-from mpipar._ops.pointwise import where
+from mpipar._ops.pointwise import astype, where
 from mpipar._ops.shapes import broadcast_to
 from mpipar._primitives import matrices
 from mpipar._tensor.creation import eye, zeros
@@ -59,12 +59,22 @@ def inv(a: Operand) -> Tensor:
 
 @operator
 def det(a: Operand) -> Tensor:
-    """The determinant. Its gradient needs the inverse."""
+    """The determinant."""
     return with_rule(
         lambda a: lapack(matrices.det, a)[0],
-        lambda g, result, a: [(g * result.conj())[..., None, None] * adjoint(inv(a))],
+        lambda g, _, a: [g[..., None, None] * adjoint(_adjugate(a))],
         *as_matrices("det", a, square=True),
     )
+
+
+def _adjugate(a: Tensor) -> Tensor:
+    """`det(a) * inv(a)`, which a singular matrix has too. Only its gradient needs the inverse."""
+
+    def gradient(g: Tensor, result: Tensor, a: Tensor) -> list[Tensor]:
+        back = adjoint(inv(a))
+        return [(g * result.conj()).sum((-2, -1), keepdims=True) * back - adjoint(result) @ g @ back]
+
+    return with_rule(lambda a: lapack(matrices.adjugate, a)[0], gradient, a)
 
 
 @operator
@@ -108,9 +118,13 @@ def matrix_power(a: Operand, n: int) -> Tensor:
 
 
 def _tolerance(a: Tensor, rtol: Operand) -> Tensor:
-    """For each matrix, the share of its largest singular value up to which the others count as 0."""
-    real = dtypes.real_of(a.dtype)
-    return as_tensor(np.finfo(real).eps * max(a.shape[-2:]) if rtol is None else rtol).astype(real)
+    """For each matrix, the share of its largest singular value up to which the others count as 0.
+
+    Float32's epsilon times the number of rows would drop most of a tall matrix, so that default has float64's.
+    """
+    real, short, long = dtypes.real_of(a.dtype), *sorted(a.shape[-2:])
+    default = max(float(np.finfo(real).eps) * max(short, 2), float(np.finfo(np.float64).eps) * long)
+    return astype(default if rtol is None else rtol, real)
 
 
 def _counts(values: Tensor, tolerance: Tensor) -> Tensor:
@@ -126,13 +140,16 @@ def _inverted(values: Tensor, tolerance: Tensor) -> Tensor:
 def matrix_rank(a: Operand, tol: Operand = None, *, rtol: Operand = None) -> Tensor:
     """How many singular values exceed `tol`, or `rtol` times the largest: by default the longer side times epsilon."""
     (a,) = as_matrices("matrix_rank", a)
-    values = thin_svd(a.detach())[1]
+    values, rtol = thin_svd(a.detach())[1], np.finfo(a.dtype).eps * max(a.shape[-2:]) if rtol is None else rtol
     return (_counts(values, _tolerance(a, rtol)) if tol is None else values > as_tensor(tol)[..., None]).sum(-1)
 
 
 @operator
 def pinv(a: Operand, rcond: Operand = None, *, rtol: Operand = None) -> Tensor:
-    """The pseudo-inverse. `rcond` and `rtol` are two names for `matrix_rank`'s `rtol`. The long side stays cut."""
+    """The pseudo-inverse. The long side stays cut.
+
+    Singular values up to `rcond`, or `rtol`, times the largest count as 0; by default those that rounding could make.
+    """
     (a,) = as_matrices("pinv", a)
     if a.shape[-2] < a.shape[-1]:
         return adjoint(pinv(adjoint(a), rcond, rtol=rtol))

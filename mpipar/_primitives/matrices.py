@@ -49,7 +49,7 @@ def _routine(name: str, function: Callable[..., Any], signature: str, work: int,
         try:
             found = function(*arrays)
         except np.linalg.LinAlgError:
-            raise LinAlgError(f"{name} got a matrix that {failure}") from None
+            raise LinAlgError(f"LAPACK's {name} got a matrix that {failure}") from None
         return [np.asarray(x, t.dtype) for x, t in zip(found if results[1:] else [found], block.op.types)]
 
     def flops(op: Op) -> int:
@@ -74,6 +74,24 @@ def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     )
 
 
+def _ordered_eig(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """LAPACK's order turns on the last bit of `a`. So would an order by real parts that are equal but for rounding."""
+    values, vectors = np.linalg.eig(a)
+    order = np.argsort(values.real + np.finfo(a.dtype).eps ** 0.5 * values.imag, -1, "stable")
+    return np.take_along_axis(values, order, -1), np.take_along_axis(vectors, order[..., None, :], -1)
+
+
+def _adjugate(a: np.ndarray) -> np.ndarray:
+    """`det(a) * inv(a)`, or its limit where there is no inverse."""
+    determinants = np.linalg.det(a)[..., None, None]
+    is_singular, size = determinants[..., 0, 0] == 0, a.shape[-1]
+    result = determinants * np.linalg.inv(np.where(determinants == 0, np.eye(size, dtype=a.dtype), a))
+    u, s, vh = np.linalg.svd(a[is_singular])
+    others = np.where(np.eye(size, dtype=bool), 1, s[:, None, :]).prod(-1)
+    result[is_singular] = np.linalg.det(u @ vh)[:, None, None] * (u * others[:, None, :] @ vh).swapaxes(1, 2).conj()
+    return result
+
+
 def _reduced_svd(a: np.ndarray) -> Any:
     return np.linalg.svd(a, full_matrices=False)
 
@@ -87,9 +105,10 @@ _NO_CONVERGENCE = "keeps LAPACK from converging; look for NaN or infinity in it"
 solve = _routine("solve", _solve, "nn,nr->nr", 1, "is singular; use lstsq or pinv, or add to its diagonal")
 cholesky = _routine("cholesky", np.linalg.cholesky, "nn->nn", 1, "is not positive definite; add to its diagonal")
 det = _routine("det", np.linalg.det, "nn->", 1)
+adjugate = _routine("adjugate", _adjugate, "nn->nn", 3)
 slogdet = _routine("slogdet", np.linalg.slogdet, "nn->,real:", 1)
 eigh = _routine("eigh", np.linalg.eigh, "nn->real:n,nn", 9, _NO_CONVERGENCE)
-eig = _routine("eig", np.linalg.eig, "nn->complex:n,complex:nn", 25, _NO_CONVERGENCE)
+eig = _routine("eig", _ordered_eig, "nn->complex:n,complex:nn", 25, _NO_CONVERGENCE)
 qr = _routine("qr", np.linalg.qr, "mn->mk,kn", 4)
 complete_q = _routine("complete_q", _complete_q, "mn->mm", 4)
 svd = _routine("svd", _reduced_svd, "mn->mk,real:k,kn", 14, _NO_CONVERGENCE)

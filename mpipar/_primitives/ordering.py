@@ -57,7 +57,10 @@ def _sort_rule(*types: TensorType, axis: int, descending: bool, keys: int) -> Ru
 def _sort(block: Block, *arrays: np.ndarray, axis: int, descending: bool, keys: int) -> list[np.ndarray]:
     first, arrays = arrays[0].astype(dtypes.computing(arrays[0].dtype), copy=False), np.broadcast_arrays(*arrays)
     if len(arrays) == 1:
-        ascending = np.sort(first, axis).astype(arrays[0].dtype, copy=False)
+        has_two_zeros = first.dtype.kind == "f" and np.signbit(first[first == 0]).any()  # else no one could tell
+        if has_two_zeros and descending:
+            first = np.flip(first, axis)
+        ascending = np.sort(first, axis, "stable" if has_two_zeros else None).astype(arrays[0].dtype, copy=False)
         return [np.flip(ascending, axis) if descending else ascending]
     order = np.lexsort([~arrays[1] if descending else arrays[1], first][-keys:], axis)
     return [np.take_along_axis(x, np.flip(order, axis) if descending else order, axis) for x in arrays]

@@ -282,6 +282,7 @@ PROGRAMS = {
     "sort": (mp.sort, np.sort, [X], True),
     "solve": (mp.linalg.solve, np.linalg.solve, [SQUARE, ROW[:2]], True),
     **{name: (getattr(mp.linalg, name), getattr(np.linalg, name), [SQUARE], True) for name in ("cholesky", "det")},
+    "adjugate": (mp.grad(mp.linalg.det), lambda x: np.linalg.det(x) * np.linalg.inv(x).T, [SQUARE], True),
     "slogdet": (lambda x: mp.linalg.slogdet(x)[1], lambda x: np.linalg.slogdet(x)[1], [SQUARE], True),
     "eigh": (mp.linalg.eigvalsh, np.linalg.eigvalsh, [SQUARE], True),
     "eig": (lambda x: mp.linalg.eigvals(x).real.max(), lambda x: np.linalg.eigvals(x).max(), [SQUARE], True),

@@ -52,6 +52,7 @@ def test_every_operator_agrees_with_numpy_on_complex_numbers_or_refuses_them():
                 close(result, expected)
             agreed.add(case.name)
     own = {"getitem", "rsqrt", "sigmoid", "dropout", "norm", "flatten", "interpolate", "unstack", "astype"}
+    own |= {"adaptive_avg_pool1d", "logsumexp"}
     assert len(agreed) > 80 and {name for name in agreed if not hasattr(np, name) and "." not in name} <= own
 
 
@@ -149,3 +150,18 @@ def test_lbfgs_fits_complex_numbers():
 
     optimizer.step(closure)
     close(z, np.broadcast_to(1j / W, Z.shape), 1e-6)
+
+
+@pytest.mark.mpi
+def test_complex_layers_start_with_both_parts_and_are_checked_against_one_process():
+    layer, z = mp.nn.Linear(5, 40, dtype=mp.complex128), mp.shard_tensor(Z, mp.make_mesh(x=-1), [mp.Shard(0)])
+    weight, table = layer.weight.numpy(), mp.nn.Embedding(50, 20, dtype=mp.complex64).weight.numpy()
+    assert abs(np.corrcoef(weight.real.ravel(), weight.imag.ravel())[0, 1]) < 0.3 and 0.9 < table.std() < 1.1
+    close(mp.testing.assert_matches_serial(lambda z: layer(z).sum(0), z), (Z @ weight + layer.bias.numpy()).sum(0))
+    shifts = iter([0, 1e-3j])
+    with pytest.raises(AssertionError, match="differs"):
+        mp.testing.assert_matches_serial(lambda z: z + next(shifts), z)
+
+
+def test_the_variance_of_a_list():
+    assert mp.var([1j, -1j]).item() == 1 and mp.std([mp.tensor(2j), mp.tensor(-2j)]).item() == 2

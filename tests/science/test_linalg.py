@@ -185,3 +185,36 @@ def test_a_bad_matrix_on_one_rank_raises_on_all(run):
 def test_errors(call, words):
     with pytest.raises(mp.ShapeError, match=words):
         call()
+
+
+def test_a_long_fit_in_single_precision_keeps_its_small_column():
+    t = np.linspace(0, 100, 100_000, dtype=np.float32)
+    a = np.stack([t, np.ones_like(t)], 1)
+    for fit in mp.linalg.lstsq(a, 2 * t + 30)[0], mp.linalg.pinv(a) @ (2 * t + 30):
+        close(fit, [2, 30], 1e-4)
+
+
+def test_the_order_of_eigenvalues_does_not_turn_on_rounding():
+    a = matrix(40, 40)
+    for square in a @ a.T, a - a.T:
+        close(mp.linalg.eigvals(square * (1 + 1e-15 * matrix(40, 40, seed=1))), mp.linalg.eigvals(square).numpy())
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+def test_gradients_where_a_matrix_is_singular_or_an_entry_is_zero(kind):
+    a = matrix(3, 3, 3, kind=kind)
+    a[0, :, 1], a[1] = 0, 0
+    check_operator(mp.linalg.det, np.linalg.det, a, layouts=1)
+    check_operator(
+        mp.grad(lambda a: abs(mp.linalg.det(a))), lambda a: abs(np.linalg.det(a)) * h(np.linalg.inv(a)), a[2], layouts=1
+    )
+    close(mp.grad(lambda v: mp.linalg.norm(v, 0.5))(np.array([0.0, 1, 4])), [0, 3, 1.5])
+    for order in None, 1, -2, "fro":
+        close(mp.linalg.cond(a[2], order), np.linalg.cond(a[2], order).real)
+    assert mp.linalg.cond(a[1]).item() == np.inf
+
+
+def test_right_hand_sides_stay_cut():
+    with mp.dry_run(4), mp.record_collectives() as log:
+        x = mp.linalg.solve(mp.eye(3), mp.zeros((3, 99), mesh=mp.make_mesh(x=4), placements=[mp.Shard(1)]))
+    assert not log and x.placements == [mp.Shard(1)]

@@ -83,3 +83,9 @@ def test_tied_messages_share_a_gradient_and_nan_arrives(run):
     close(run(mp.grad(lambda m: mp.full(3, -np.inf, m.dtype).at[to].max(m)[:2].sum()))(messages), [0.5, 0.5, 1, 0])
     close(run(lambda m: mp.zeros(2).at[to].min(m))(np.array([1, np.nan, -2, 0])), [np.nan, -2])
     close(run(lambda x: x.at[x > 2].min(4))(np.array([1, 3, 7])), [1, 3, 4])
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_zeros_of_both_signs_keep_their_order_along_a_whole_dim(descending):
+    zeros = np.copysign(0, distinct(200))
+    close(mp.signbit(mp.sort(zeros, descending=descending)), np.signbit(zeros))
