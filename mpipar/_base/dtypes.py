@@ -20,6 +20,7 @@ HALVES: frozenset[np.dtype] = frozenset({float16, bfloat16})
 FLOATS: frozenset[np.dtype] = HALVES | {float32, float64}
 INTEGERS: frozenset[np.dtype] = frozenset({int8, int16, int32, int64, uint8, uint16, uint32, uint64})
 COMPLEX: frozenset[np.dtype] = frozenset({complex64, complex128})
+DOUBLES: frozenset[np.dtype] = frozenset({float64, complex128})
 INEXACT: frozenset[np.dtype] = FLOATS | COMPLEX
 """The dtypes that have gradients."""
 SUPPORTED: frozenset[np.dtype] = INEXACT | INTEGERS | {bool_}
@@ -64,7 +65,7 @@ def or_default(spelling: Any) -> np.dtype:
 
 def complex_of(dtype: np.dtype) -> np.dtype:
     """The narrowest complex dtype that holds a float or a complex one."""
-    return complex128 if dtype in (float64, complex128) else complex64
+    return complex128 if dtype in DOUBLES else complex64
 
 
 def real_of(dtype: np.dtype) -> np.dtype:

@@ -127,6 +127,8 @@ class Context(threading.local):
     """Inside an optimizer's update, the dict of the tensors that `+=` and its kin write to."""
     warns = True
     """Whether the layouts are those that will be used, so that waste is worth a warning."""
+    differentiates = False
+    """Whether `grad` or one of its kin is calling the user's function."""
     linearizes = False
     """Whether a backward pass is made only to be transposed, so that its values do not matter."""
     salt = 0

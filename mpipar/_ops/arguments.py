@@ -8,9 +8,8 @@ import numpy as np
 from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
 from mpipar._ir.context import now
-from mpipar._ir.graph import Value
 from mpipar._ops.pointwise import astype
-from mpipar._tensor.operands import Operand, as_tensor, common_dtype
+from mpipar._tensor.operands import Operand, as_tensor, promoted
 from mpipar._tensor.tensor import Tensor, wrap
 
 
@@ -21,12 +20,8 @@ def unrounded(x: Operand) -> Tensor:
 
 
 def in_common_dtype(*operands: Operand, floating: bool = False) -> list[Tensor]:
-    """The operands in their common dtype, to which the numbers in a list are rounded directly."""
-    items, dtype = common_dtype(operands, floating)
-    return [
-        astype(wrap(item) if isinstance(item, Value) and not isinstance(x, list | tuple) else x, dtype)
-        for x, item in zip(operands, items)
-    ]
+    """`promoted`, as tensors."""
+    return [*map(wrap, promoted(*operands, floating=floating))]
 
 
 def as_vector(x: Tensor, what: str, least: int = 0) -> Tensor:

@@ -34,6 +34,7 @@ from mpipar._tensor.operands import (
     as_integer,
     as_shape,
     as_tensor,
+    as_tensors,
     is_several,
     promoted,
 )
@@ -50,7 +51,7 @@ def positions(x: Tensor, axis: int) -> Tensor:
 @operator
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Tensors of one shape joined along a new dim."""
-    parts = [as_tensor(x) for x in tensors]
+    parts = as_tensors(*tensors)
     if len({x.shape for x in parts}) != 1:
         raise ShapeError(f"stack needs at least one tensor, and all of one shape, not {[x.shape for x in parts]}")
     return concatenate([expand_dims(x, axis) for x in parts], axis)

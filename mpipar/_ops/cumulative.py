@@ -36,9 +36,10 @@ def cumprod(x: Operand, axis: int | None = None, dtype: Any = None) -> Tensor:
 
 @widening(floating=False)
 def _cumprod(x: Tensor, axis: int) -> Tensor:
-    products = running(multiply, x, axis, 1)
     if x.dtype not in dtypes.INEXACT:
-        return products
+        return running(multiply, x, axis, 1)
+    # A run of factors may overflow where no product from the start does. Double precision leaves room for that.
+    products = running(multiply, x.astype(dtypes.promote([x.dtype, dtypes.float64])), axis, 1)
     # The factors after a zero are also multiplied with each other, and 0 times their overflow would be NaN.
     vanishes = (cumsum(x == 0, axis) > 0) & (cumsum(~isfinite(x), axis) == 0)
     return where(vanishes & isnan(products), 0, products)

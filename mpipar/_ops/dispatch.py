@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpipar._base.errors import DTypeError
+from mpipar._ops.reductions import count
 from mpipar._ops.standard import result_type
 from mpipar._ops.ufuncs import method_of, only_where
 from mpipar._tensor import creation
@@ -42,7 +43,7 @@ _IN_PLACE = "fill_diagonal", "put_along_axis", "put", "putmask", "place", "copyt
 _NO_OPERATORS: dict[Any, Callable[..., Any]] = {
     np.shape: lambda x: x.shape,
     np.ndim: lambda x: x.ndim,
-    np.size: lambda x, axis=None: x.size if axis is None else x.shape[axis],
+    np.size: lambda x, axis=None: count(x, axis),
     np.linspace: creation.linspace,
     np.zeros_like: creation.zeros_like,
     np.ones_like: creation.ones_like,

@@ -19,7 +19,7 @@ from mpipar._ops.widening import widening
 from mpipar._primitives import contraction
 from mpipar._primitives.contraction import Labels
 from mpipar._primitives.indexing import gather
-from mpipar._tensor.operands import Operand, as_axes, as_tensor, for_arithmetic, is_scalar
+from mpipar._tensor.operands import Operand, as_axes, as_tensors, for_arithmetic, is_scalar
 from mpipar._tensor.tensor import Tensor, read, wrap
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -185,11 +185,12 @@ def dot(x: Operand, y: Operand) -> Tensor:
     """Products summed over the last dim of `x` and the last but one of `y`, or its only one. Scalars multiply."""
     if is_scalar(x) or is_scalar(y):
         return multiply(x, y)
-    x, y = as_tensor(x), as_tensor(y)
+    x, y = as_tensors(x, y)
     return tensordot(x, y, (-1, max(y.ndim - 2, 0))) if x.ndim and y.ndim else x * y
 
 
 @operator
 def outer(x: Operand, y: Operand) -> Tensor:
     """The matrix of the products of each element of `x` with each of `y`."""
+    x, y = as_tensors(x, y)
     return tensordot(ravel(x), ravel(y), 0)

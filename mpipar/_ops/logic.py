@@ -6,7 +6,7 @@ from mpipar._base import dtypes
 from mpipar._ops import reductions
 from mpipar._ops.operator import operator
 from mpipar._ops.pointwise import absolute, astype, equal, where
-from mpipar._tensor.operands import Operand, as_tensor, for_comparison
+from mpipar._tensor.operands import Operand, as_tensor, as_tensors, for_comparison
 from mpipar._tensor.tensor import Tensor, wrap
 
 
@@ -87,7 +87,9 @@ def allclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equ
 
 
 @operator
-def array_equal(x: Operand, y: Operand) -> Tensor:
+def array_equal(x: Operand, y: Operand, equal_nan: bool = False) -> Tensor:
     """Whether shapes and elements are equal, as a scalar tensor."""
-    x, y = as_tensor(x), as_tensor(y)
-    return reductions.all(equal(x, y)) if x.shape == y.shape else as_tensor(False)
+    x, y = as_tensors(x, y)
+    if x.shape != y.shape:
+        return as_tensor(False)
+    return reductions.all(equal(x, y) | (isnan(x) & isnan(y)) if equal_nan else equal(x, y))

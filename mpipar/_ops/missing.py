@@ -12,8 +12,9 @@ from mpipar._ops import pointwise, reductions
 from mpipar._ops.arguments import is_known_to
 from mpipar._ops.masks import as_mask
 from mpipar._ops.operator import operator
+from mpipar._primitives.elementwise import from_parts
 from mpipar._tensor.operands import Axis, Operand, as_tensor
-from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.tensor import Tensor, read, wrap
 
 
 def _numbers(x: Operand, where: Operand) -> Tensor:
@@ -163,7 +164,7 @@ def nan_to_num(
     x = as_tensor(x)
     if x.dtype.kind == "c":
         real, imaginary = (nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag))
-        return real + imaginary * 1j
+        return wrap(from_parts(read(real), read(imaginary)))
     if x.dtype not in dtypes.FLOATS:
         return x
     result, largest = x, float(ml_dtypes.finfo(x.dtype).max)

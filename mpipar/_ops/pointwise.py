@@ -53,7 +53,7 @@ def applied(primitive: Primitive, allowed: DTypes, *operands: Operand) -> Tensor
     if would_round(items, dtype):
         return _in_float32(primitive)(*(wrap(x) if isinstance(x, Value) else x for x in items))
     values = all_converted(items, dtype)
-    if primitive in (e.multiply, e.divide) and any(_may_overflow(primitive, x) for x in values):
+    if primitive in (e.multiply, e.divide) and any(_may_overflow(primitive, *pair) for pair in zip(values, items)):
         values = [x if x.is_constant else settled(x, f"operand of {primitive.name}") for x in values]
     return wrap(apply(primitive, values))
 
@@ -64,8 +64,10 @@ def _in_float32(primitive: Primitive) -> Callable[..., Tensor]:
     return widening(None, name=primitive.name)(partial(applied, primitive, FLOATS))
 
 
-def _may_overflow(primitive: Primitive, factor: Value) -> bool:
-    """Whether `factor` is a constant that could make the addends of a pending sum overflow where their sum does not."""
+def _may_overflow(primitive: Primitive, factor: Value, given: Any) -> bool:
+    """Whether `factor` is a number that could make the addends of a pending sum overflow where their sum does not."""
+    if isinstance(given, Varying):
+        return True
     if not factor.is_constant or factor.data is None or factor.dtype not in INEXACT:
         return False
     size, limit = abs(complex(factor.data)), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
@@ -159,7 +161,7 @@ def astype(x: Operand, dtype: Any, *, copy: bool = True, device: Any = None) -> 
 @operator
 def power(x: Operand, y: Operand) -> Tensor:
     """`x ** y`."""
-    return _power(x, y, number=y if is_scalar(y) and type(y) is not Varying else None)
+    return _power(x, y, number=y if is_scalar(y) and not isinstance(y, Varying) else None)
 
 
 @widening(2, floating=False)

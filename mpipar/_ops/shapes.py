@@ -10,7 +10,7 @@ from mpipar._ops.operator import operator
 from mpipar._partition.layouts import cut_only_along, gathered_along
 from mpipar._primitives import movement
 from mpipar._sharding.layout import Shape
-from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_shape, as_tensor, as_value, promoted
+from mpipar._tensor.operands import Axis, Operand, as_axes, as_axis, as_shape, as_tensor, as_tensors, as_value, promoted
 from mpipar._tensor.tensor import Tensor, wrap
 
 
@@ -173,7 +173,7 @@ def concatenate(tensors: Sequence[Operand], axis: int | None = 0) -> Tensor:
     if not len(tensors):
         raise ShapeError("concatenate needs at least one tensor")
     if axis is None:
-        tensors, axis = [ravel(x) for x in tensors], 0
+        tensors, axis = [*map(ravel, as_tensors(*tensors))], 0
     values = promoted(*tensors)
     axis = as_axis(axis, values[0].type.ndim)
     if len({(value.shape[:axis], value.shape[axis + 1 :], value.type.ndim) for value in values}) > 1:

@@ -70,7 +70,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 def result_type(*operands: Any) -> np.dtype:
     """The dtype that operators give these tensors, numbers and dtypes, which is not always the one NumPy would."""
-    return common_dtype(zeros(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands)[1]
+    return common_dtype([zeros(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands])[1]
 
 
 def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:

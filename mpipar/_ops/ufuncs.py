@@ -8,7 +8,7 @@ from mpipar._base import dtypes
 from mpipar._ops.cumulative import running
 from mpipar._ops.pointwise import astype, where
 from mpipar._ops.shapes import reshaped
-from mpipar._tensor.operands import Axis, Operand, as_axis, as_tensor
+from mpipar._tensor.operands import Axis, Operand, as_axis, as_tensor, as_tensors
 from mpipar._tensor.registry import OPERATORS
 from mpipar._tensor.tensor import Tensor
 
@@ -44,7 +44,7 @@ def _accumulate(name: str, x: Operand, axis: Axis = 0) -> Tensor:
 
 
 def _outer(name: str, x: Operand, y: Operand) -> Tensor:
-    x, y = as_tensor(x), as_tensor(y)
+    x, y = as_tensors(x, y)
     return OPERATORS[name](reshaped(x, x.shape + (1,) * y.ndim), y)
 
 

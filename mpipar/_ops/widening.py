@@ -22,6 +22,8 @@ from mpipar._tensor.tensor import Tensor, read, wrap
 from mpipar._transforms.trees import flatten, unflatten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_LONG_INTEGERS = {dtype for dtype in dtypes.INTEGERS if dtype.itemsize >= 4}
+"""float32 would round these before their differences are taken, as in the variance of time stamps."""
 
 
 def widening(
@@ -52,7 +54,10 @@ def widening(
         signature, label = inspect.signature(function), name or function.__name__.lstrip("_")
 
         def run(items: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any], dtype: np.dtype) -> Any:
-            returned = function(*map(wrap, all_converted(items, dtypes.computing(dtype))), *rest, **kwargs)
+            values = [x for x in items if isinstance(x, Value)]
+            are_long = dtype in dtypes.FLOATS and values and all(x.dtype in _LONG_INTEGERS for x in values)
+            wide = dtypes.float64 if are_long else dtypes.computing(dtype)
+            returned = function(*map(wrap, all_converted(items, wide)), *rest, **kwargs)
             return finish(returned, rest, dtype)
 
         def finish(returned: Any, rest: Sequence[Any], dtype: np.dtype) -> Any:

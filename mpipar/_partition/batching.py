@@ -150,7 +150,7 @@ def _map_node(node: Node, operands: list[Mapped], batch: _Batch) -> list[Mapped]
         return [*map(Mapped, _call(op.primitive, values, op.params, None if values else op.type.layout))]
     rule = op.primitive.rule(*op.operands, **op.params)
     mapped = _led if rule.examples is None else _folded
-    return _batched(mapped(op, rule, operands, batch) or _looped(node, operands))
+    return _batched((not rule.counts_elements and mapped(op, rule, operands, batch)) or _looped(node, operands))
 
 
 def _led(op: Op, rule: Rule, operands: list[Mapped], batch: _Batch) -> list[Value] | None:
@@ -268,7 +268,7 @@ def _map_control(node: Node, operands: list[Mapped], batch: _Batch) -> list[Mapp
     diverges = (
         operands[0].is_batched if op.primitive is control.cond else is_batched and op.primitive is control.while_loop
     )
-    if diverges and op.may_fail:  # an example must not fail on a turn or a branch that it does not take
+    if diverges and (op.may_fail or _holds_while(op)):  # on a turn or a branch that an example does not take
         return _batched(_looped(node, operands))
     if is_batched:
         operands = _batched(batch.all_spread(operands[:count])) + operands[count:]
@@ -303,6 +303,10 @@ def _map_control(node: Node, operands: list[Mapped], batch: _Batch) -> list[Mapp
         )
         results = run_cond((first, second), values[0], values[1:])
     return [Mapped(x, is_batched) for x in results]
+
+
+def _holds_while(op: Op) -> bool:
+    return any(x.op.primitive is control.while_loop or _holds_while(x.op) for body in op.bodies for x in body.nodes)
 
 
 def _until_all_are_done(

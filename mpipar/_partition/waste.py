@@ -1,10 +1,11 @@
-"""Warns of a gather that the user did not ask for, after which ranks repeat each other's work on a large tensor."""
+"""Warns of a gather that the user did not ask for, which wastes work or loses a gradient."""
 
 import warnings
 from collections.abc import Iterable
 
 from mpipar._base.location import line_outside_libraries, user_line
 from mpipar._ir.context import now
+from mpipar._ir.graph import Value
 from mpipar._sharding.layout import TensorType, largest_block
 
 _HEAVY_BYTES = 1 << 24
@@ -28,9 +29,16 @@ def wasted_gather(held: TensorType, gathered: TensorType, others: Iterable[Tenso
     )
 
 
-def warn_of_conversion(held: TensorType) -> None:
-    """SciPy and its kin call `np.asarray` on what they are given, which gathers it without a word."""
-    if any(held.layout.real_dims) and (nbytes := held.size * held.dtype.itemsize) >= _HEAVY_BYTES:
+def warn_of_conversion(value: Value) -> None:
+    """SciPy and its kin call `np.asarray` on what they are given, and so does NumPy on a list of tensors."""
+    held = value.type
+    if value.tracked and now.differentiates and now.taping:
+        warn_once(
+            f"{held} is converted to a NumPy array in a function that is differentiated, so no gradient flows through "
+            "it; use mpipar's own function, mp.stack for a list of tensors, or .numpy() if that is meant",
+            line_outside_libraries(),
+        )
+    elif any(held.layout.real_dims) and (nbytes := held.size * held.dtype.itemsize) >= _HEAVY_BYTES:
         warn_once(
             f"{held} is converted to a NumPy array, so every rank gathers all its {nbytes >> 20} MiB and repeats the "
             "work, with no gradient; use mpipar's own function or mp.local_map, or call .numpy() if that is meant",

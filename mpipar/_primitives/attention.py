@@ -87,7 +87,8 @@ def _rule(is_gradient: bool, *types: TensorType, masked: bool, dropout: float, w
     else:
         results = [Result((*q.shape[:-1], width), dtype, queries) for width in (v.shape[-1], 2)]
     fits: Any = {} if whole_keys else {"heads": partial(groups_stay_together, q.shape[-3], k.shape[-3])}
-    return Rule(results[0].shape, dtype, tuple(operands), results[0].factors, fits=fits, further=tuple(results[1:]))
+    shape, factors, further = results[0].shape, results[0].factors, tuple(results[1:])
+    return Rule(shape, dtype, tuple(operands), factors, fits=fits, counts_elements=bool(dropout), further=further)
 
 
 def _flops(by_key_width: int, by_value_width: int, op: Op) -> int:

@@ -44,6 +44,8 @@ class Rule:
     """The factors for which `crossing` is no help."""
     examples: Factor | None = None
     """A factor whose entries are treated alike, wherever they stand, in a call that takes only so many dims."""
+    counts_elements: bool = False
+    """Whether a result depends on each element's number in the whole tensor, which one more dim would change."""
     further: tuple[Result, ...] = ()
     """The results after the first, for a primitive that has several."""
 

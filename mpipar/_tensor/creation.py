@@ -137,7 +137,7 @@ def linspace(
     shape, steps = (num, *broadcast_shape("start and stop", first.shape, last.shape)), num - bool(endpoint)
     layout, step = layout_from(mesh, placements, len(shape)), (last - first) / (steps if steps > 0 else math.nan)
     place = wrap(indices(shape, layout, 0, dtypes.int64))
-    points = elementwise.where(read(place == 0), read(first), read(place * step + first))
+    points = elementwise.where(read(place == 0), read(first), read(place * step + first if steps > 0 else first))
     if endpoint and steps > 0:
         points = elementwise.where(read(place == steps), read(last), points)
     points = elementwise.floor(points) if dtype in dtypes.INTEGERS and common in dtypes.FLOATS else points

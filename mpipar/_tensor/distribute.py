@@ -22,13 +22,14 @@ from mpipar._tensor.mesh import ProcessMesh, layout_from
 from mpipar._tensor.operands import Operand, as_shape, as_value
 from mpipar._tensor.registry import METHODS
 from mpipar._tensor.tensor import Tensor, wrap
+from mpipar._tensor.varying import Varying
 
 _made = itertools.count(1)
 
 
 def tensor(array: Operand, dtype: Any = None, requires_grad: bool = False) -> Tensor:
     """A copy of `array`, replicated on all ranks. Ranks that pass different values get a MismatchError."""
-    if isinstance(array, Tensor):
+    if isinstance(array, Tensor | Varying):
         return _leaf(wrap(as_value(array, None if dtype is None else dtypes.as_dtype(dtype))).detach(), requires_grad)
     return _leaf(wrap(from_whole(as_array(array, dtype), dtype=dtype)), requires_grad)
 

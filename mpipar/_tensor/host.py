@@ -16,8 +16,6 @@ from mpipar._runtime.consensus import agree
 from mpipar._sharding.layout import Layout, TensorType, replicated
 from mpipar._tensor.foreign import is_torch_tensor, torch_values
 
-_DOUBLES = frozenset({dtypes.float64, dtypes.complex128})
-
 
 def as_array(data: Any, dtype: Any = None) -> np.ndarray:
     """`data` as an array, not copied if it is one. What has a dtype keeps it; Python's floats get the default one."""
@@ -34,7 +32,11 @@ def as_array(data: Any, dtype: Any = None) -> np.ndarray:
             raise DTypeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
         if array.dtype.kind in "OUS":
             raise DTypeError(f"expected a tensor, an array or a number, not {type(data).__name__}")
-        if array.dtype in _DOUBLES and dtype is None and _DOUBLES.isdisjoint(x.newbyteorder("=") for x in found):
+        if (
+            array.dtype in dtypes.DOUBLES
+            and dtype is None
+            and dtypes.DOUBLES.isdisjoint(x.newbyteorder("=") for x in found)
+        ):
             default = dtypes.get_default_dtype()
             array = array.astype(default if array.dtype == dtypes.float64 else dtypes.complex_of(default), copy=False)
     if array.ndim > MAX_DIMS:

@@ -1,6 +1,6 @@
 """What operators do with their arguments: conversion, promotion, and checks of axes and shapes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import index
 from typing import Any
 
@@ -17,7 +17,7 @@ from mpipar._tensor.foreign import is_torch_tensor
 from mpipar._tensor.host import as_array, from_whole, is_masked
 from mpipar._tensor.registry import OPERATORS
 from mpipar._tensor.tensor import DEVICE, Tensor, read, wrap
-from mpipar._tensor.varying import Varying, input_for, sample_of
+from mpipar._tensor.varying import Varying, input_for, sample_of, value_of
 
 Operand = Any
 """A Tensor, a NumPy array, a number or nested lists of numbers."""
@@ -35,13 +35,13 @@ def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
     """An operand's value, converted to `dtype` if one is given."""
     if isinstance(x, Tensor):
         return read(x) if dtype is None else converted(read(x), dtype)
-    if type(x) is Varying:
+    if isinstance(x, Varying):
         value = input_for(x, dtypes.as_dtype(as_array(sample_of(x)).dtype) if dtype is None else dtype)
-        return value or as_value(sample_of(x), dtype)
+        return value or as_value(value_of(x), dtype)
     if is_scalar(x):
         return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
     if _holds_tensors(x):  # NumPy would gather them, and lose their gradients
-        return converted(read(OPERATORS["stack"](x)), dtype)
+        return read(OPERATORS["stack"](x if dtype is None else [wrap(as_value(item, dtype)) for item in x]))
     if now.taping and is_torch_tensor(x) and x.requires_grad:  # it would get no gradient
         refuse_pytorch(x, "an operator")
     return from_whole(as_array(x, dtype), dtype=dtype)
@@ -54,6 +54,20 @@ def _holds_tensors(x: Any) -> bool:
 def as_tensor(x: Operand) -> Tensor:
     """An operand as a plain Tensor, whatever a subclass has overridden."""
     return x if type(x) is Tensor else wrap(as_value(x))
+
+
+def as_tensors(*operands: Operand) -> list[Tensor]:
+    """`as_tensor` of each, but beside an operand in double precision, Python's floats are not rounded to single."""
+    values = [*map(as_value, operands)]
+    if any(value.dtype in dtypes.DOUBLES for value in values):
+        values = [value if hasattr(x, "dtype") else _unrounded_again(x, value) for x, value in zip(operands, values)]
+    return [*map(wrap, values)]
+
+
+def _unrounded_again(numbers: Operand, value: Value) -> Value:
+    """`value`, which was made of `numbers`, or if that rounded them, them in double precision."""
+    is_single = value.dtype in dtypes.INEXACT - dtypes.DOUBLES
+    return as_value(numbers, dtypes.promote([value.dtype, dtypes.float64])) if is_single else value
 
 
 def converted(value: Value, dtype: np.dtype | None) -> Value:
@@ -96,10 +110,12 @@ def _rounded_in_range(number: Any, half: np.dtype) -> Any:
     return rounded if 0 < abs(rounded) < np.inf else number
 
 
-def common_dtype(operands: Iterable[Operand], floating: bool = False) -> tuple[list[Any], np.dtype]:
+def common_dtype(operands: Sequence[Operand], floating: bool = False) -> tuple[list[Any], np.dtype]:
     """The operands as Values, but scalars as they are, and the dtype to which they promote."""
     items = [read(x) if isinstance(x, Tensor) else x if is_scalar(x) else as_value(x) for x in operands]
     present = {x.type.dtype for x in items if isinstance(x, Value)}
+    if len(present) > 1 and not present.isdisjoint(dtypes.DOUBLES):
+        items = [_unrounded_again(x, item) if isinstance(x, list | tuple) else item for x, item in zip(operands, items)]
     if present.isdisjoint(dtypes.INEXACT):
         present |= {_scalar_dtype(sample_of(x), present) for x in items if not isinstance(x, Value)}
     elif any([type(x) not in (Value, int, float) and np.iscomplexobj(sample_of(x)) for x in items]):
@@ -115,7 +131,7 @@ def all_converted(items: Iterable[Any], dtype: np.dtype) -> list[Value]:
 
 
 def _number(x: Any, dtype: np.dtype) -> Value:
-    return as_value(x, dtype) if type(x) is Varying else constant(x, dtype)
+    return as_value(x, dtype) if isinstance(x, Varying) else constant(x, dtype)
 
 
 def _unrounded(items: list[Any], dtype: np.dtype) -> list[Value]:

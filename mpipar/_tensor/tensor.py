@@ -224,7 +224,7 @@ class Tensor:
         return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        warn_of_conversion(self._value.type)
+        warn_of_conversion(self._value)
         return np.asarray(Tensor.numpy(self), dtype)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
@@ -437,7 +437,7 @@ def as_leaf(tensor: Tensor, tracked: bool = False, role: Role | None = None) -> 
 def _data(value: Value, use: str) -> np.ndarray:
     if value.data is None:
         raise TraceError(
-            f"{value.type} has no data under jit or dry_run, or in the body of a loop or a branch, "
+            f"{value.type} has no data under jit or dry_run, in vmap, or in the body of a loop or a branch, "
             f"but {user_line()} needs it, for {use}, .item(), or "
             "control flow such as `if`; use mp.where, or return the tensor and look at it outside"
         )

@@ -77,7 +77,7 @@ class Compiled:
 
     The function gets a stand-in for each tensor argument and buffer, so that the trace serves any other of the same
     type in its place. Parameters in Modules, and the tensors whose ids are in `direct`, are known by identity.
-    With `formulas`, so do its float arguments, but for those that are pinned there.
+    `formulas` has those of float arguments.
     """
 
     def __init__(
@@ -87,13 +87,10 @@ class Compiled:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         direct: Container[int],
-        formulas: Formulas | None = None,
+        formulas: Formulas,
     ) -> None:
-        def varying(name: str, position: int, number: float) -> Any:
-            return number if formulas is None or name in formulas.pinned else formulas.argument(name, position, number)
-
         self.name, self._formulas, trace = name, formulas, Trace(now.engine.root)
-        state = PythonState(lambda item, access: _stand_in(trace, item, access, direct), varying)
+        state = PythonState(lambda item, access: _stand_in(trace, item, access, direct), formulas.shown)
         with trace.recording():
             with state.following(trace.has_reached):
                 args, kwargs = state.enter(function, args, kwargs)
@@ -108,7 +105,7 @@ class Compiled:
         originals = [state.found[position] for position in state.stand_ins]
         self.aliased = [x for x in originals if isinstance(x, Tensor) and trace.has_reached(x)]
         """Tensors that the function reached both through a stand-in and as themselves, which voids the trace."""
-        self.guards = state.guards()
+        self.guards, self.asks_for_types = state.guards(), state.asks_for_types
         self._read_cells(list(trace.journal.cells.values()), state)
         self._read_identities(trace, state)
         # A training step stays off the tape, which would hold its old parameters; but not if it is inside `grad`.
@@ -141,8 +138,8 @@ class Compiled:
             return any(isinstance(x, Tensor) and (is_found(x) or x._value.trace is trace) for x in inside)
 
         def source(leaf: Any, is_stored: bool) -> Any:
-            if type(leaf) is Varying:
-                return _Formula(leaf._number)
+            if isinstance(leaf, Varying):
+                return _Formula(leaf._number) if leaf._is_live else leaf._sample
             position = state.position(leaf)
             if position is not None and (is_stored or not isinstance(leaf, Tensor)):
                 return _Found(position)
@@ -186,7 +183,7 @@ class Compiled:
         arrays: dict[int, Value] = {}
         numbers: list[tuple[int, Value]] = []
         for cell in cells:
-            if self._formulas and isinstance(cell.holder, Tensor) and cell.holder in self._formulas.inputs:
+            if isinstance(cell.holder, Tensor) and cell.holder in self._formulas.inputs:
                 numbers.append((self._formulas.inputs[cell.holder], cell.seen))
                 continue
             position = state.position(cell.holder)
@@ -285,7 +282,7 @@ class Compiled:
             if value is None or value.type is not type or value.tracked is not tracked:
                 return None
             values.append(value if value.storage else _stored(value))
-        if self._formulas is not None:
+        if self._formulas.arguments:
             if (computed := self._formulas.evaluated(found)) is None:
                 return None
             found.append(computed)
@@ -298,6 +295,8 @@ class Compiled:
         """Why the trace is not valid for a call with these roots."""
         if not self.guards.match(found):
             return self.guards.failure(found)
+        if name := self._formulas.changed(found):
+            return name
         for holder, position, attribute, seen in self._settings:
             place = Place(holder, position, attribute)
             if getattr(place.of(found), place.attribute, None) != seen:

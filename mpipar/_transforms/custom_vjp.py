@@ -182,7 +182,13 @@ class _BackwardRule:
             originals, kept = given[count:first_kept], given[first_kept:]
             if now.taping and originals:
                 kept = rerouted(kept, {x: results[at] for at, x in zip(own_results, originals)})
-            return [*pull_back([*all_seeds, *kept]), *[None] * (len(given) - count)]
+            found = pull_back([*all_seeds, *kept])
+            if now.linearizes and any(g.tracked for g in all_seeds) and not all(g is None or g.tracked for g in found):
+                raise GradientError(
+                    f"jvp transposes the backward rule of {self.name}, which must make each result of its cotangent "
+                    "with operators, and not through NumPy, detach or no_grad; for a gradient of zero, return None"
+                )
+            return [*found, *[None] * (len(given) - count)]
 
         first_kept, inputs = count + len(own_results), [*operands, *own_results.values(), *saved, *captured]
         return list(with_gradient([detached(x) for x in outputs], inputs, rule))

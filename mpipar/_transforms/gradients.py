@@ -90,7 +90,7 @@ class Taped:
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
         given, returned, taping = list[Any](), list[Any](), now.taping
         self.arguments = flatten(args, given)
-        with setting(taping=True):
+        with setting(taping=True, differentiates=True):
             self.variables = [_variable(x) for x in given]
             shown = unflatten(self.arguments, [x if v is None else wrap(v) for x, v in zip(given, self.variables)])
             self.structure = flatten(fn(*shown), returned)

@@ -64,11 +64,6 @@ class Guards:
             return f"{name}, from {expected[2]}{list(expected[1])} to {value.dtype}{list(value.shape)}"
         return name
 
-    def fails_on_float(self, found: list[Any]) -> bool:
-        """Whether a float is what has changed, given the objects that a failed `match` left."""
-        *_, test, expected = self._guards[len(found) - FUNCTION - 1]
-        return test is is_equal and isinstance(expected, float | np.floating)
-
     def watched(self) -> list[Any]:
         """The objects that are known by identity. When one of them dies, the guards can never hold again."""
         return [expected() for _, _, _, test, expected in self._guards if test is is_same and expected() is not None]

@@ -1,6 +1,5 @@
 """`jit`: the cache of traces, and gradients through a compiled call."""
 
-import gc
 import types
 import warnings
 import weakref
@@ -24,8 +23,9 @@ from mpipar._runtime.eager import EAGER
 from mpipar._runtime.threads import turn
 from mpipar._tensor.host import from_whole
 from mpipar._tensor.tensor import Tensor, read, wrap
-from mpipar._tensor.varying import Formulas, ValueNeeded
+from mpipar._tensor.varying import Formulas
 from mpipar._transforms.compiled import Compiled
+from mpipar._transforms.float_arguments import FloatArguments
 from mpipar._transforms.trees import substituted
 from mpipar._transforms.wrappers import Wrapper, unwrapped
 
@@ -61,8 +61,7 @@ class _Cache:
         """For the fingerprint of each plan that the ranks have compared, the back end that makes its kernels."""
         self.direct: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         """Tensors that the function reaches in two ways, which are therefore traced as themselves."""
-        self.pinned: set[str] | None = None
-        """Once a float has changed between calls, the float arguments that are constants all the same."""
+        self.floats = FloatArguments()
 
 
 class Jitted(Wrapper):
@@ -110,8 +109,8 @@ class Jitted(Wrapper):
                     entries.insert(0, entries.pop(index))
                 return compiled, found, values
         self._warn_if_restless(args, kwargs)
-        self._note_varying_floats(args, kwargs)
-        compiled, found = self._trace(args, kwargs), [args, kwargs, self.__wrapped__]
+        compiled = self._cache.floats.traced(partial(self._trace, args, kwargs), self._cache.agreed)
+        found = [args, kwargs, self.__wrapped__]
         if not compiled.matches(found) or (values := compiled.inputs_for(found)) is None:
             raise TraceError(
                 f"tracing {self._name} (at {user_line()}) changed what it depends on in a way that cannot be repeated "
@@ -121,20 +120,14 @@ class Jitted(Wrapper):
         entries[:] = [_Entry(compiled), *(entry for entry in entries if entry.compiled)][:_KEPT_TRACES]
         return compiled, found, values
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
-        cache = self._cache
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], formulas: Formulas | None = None) -> Compiled:
+        formulas = formulas or Formulas()
         while True:
-            trace = partial(Compiled, self._name, self.__wrapped__, args, kwargs, cache.direct)
-            compiled = (cache.pinned is not None and _with_varying_floats(trace, cache.pinned)) or trace()
+            compiled = Compiled(self._name, self.__wrapped__, args, kwargs, self._cache.direct, formulas)
             if not compiled.aliased:
                 return compiled
-            cache.direct.update({id(tensor): tensor for tensor in compiled.aliased})
-
-    def _note_varying_floats(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        cache, found = self._cache, [args, kwargs, self.__wrapped__]
-        last = cache.entries[0].compiled if cache.entries and cache.pinned is None else None
-        if last and not last.guards.match(found) and last.guards.fails_on_float(found):
-            cache.pinned = set()
+            self._cache.direct.update({id(tensor): tensor for tensor in compiled.aliased})
+            formulas.clear()
 
     def _warn_if_restless(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         cache = self._cache
@@ -149,26 +142,6 @@ class Jitted(Wrapper):
             RuntimeWarning,
             stacklevel=4,
         )
-
-
-def _with_varying_floats(trace: Callable[[Formulas], Compiled], pinned: set[str]) -> Compiled | None:
-    """A trace for any values of the float arguments, but for those that it adds to `pinned`. None if it fails."""
-    while True:
-        formulas, before = Formulas(pinned), len(pinned)
-        try:
-            compiled = trace(formulas)
-        except ValueNeeded:
-            continue
-        except Exception:  # if a stand-in is not the cause, the plain trace raises it again
-            pinned |= formulas.names
-            return None
-        finally:
-            formulas.is_open = False
-        if formulas.kept_names():
-            gc.collect()  # a trace has reference cycles
-            pinned |= formulas.kept_names()
-        if len(pinned) == before:
-            return compiled
 
 
 def _run(compiled: Compiled, found: list[Any], values: list[Value]) -> Any:

@@ -89,6 +89,8 @@ class PythonState:
         self.aliases: list[tuple[int, int]] = []
         """Pairs of positions that held one object."""
         self.writes: list[Write] = []
+        self.asks_for_types = False
+        """Whether a function of the user's names the built-in `type`."""
         self._stand_in, self._varying = stand_in, varying
         self._guards: dict[int, Guard] = {}
         self._names = ["the positional arguments", "the keyword arguments", "the function"]
@@ -316,6 +318,7 @@ class PythonState:
             get: g.Fetch = g.global_variable if is_global else g.closure_variable
             value = get(function, key)
             is_builtin = value is ABSENT and name in function.__builtins__
+            self.asks_for_types |= is_builtin and name == "type"
             if not is_builtin and not isinstance(value, types.ModuleType | type):
                 entry = id(function.__globals__ if is_global else function.__closure__[key]), name
                 self._uses[entry] = self._uses.get(entry, use) | use

@@ -126,6 +126,8 @@ def _checked(dataset: Any, type: TensorType, is_shared: bool) -> _Storage:
         raise DTypeError(
             f"cannot write {type} to a dataset of {dataset.dtype}; create it with dtype=x.dtype, or use x.astype"
         )
+    if getattr(dataset, "scaleoffset", None) is not None and type.dtype.kind == "f" and now.engine.grid.size > 1:
+        raise ArgumentError("scaleoffset would round a chunk again for each rank that writes to it; use another filter")
     chunks = getattr(dataset, "shards", None) or getattr(dataset, "chunks", None)
     if hasattr(dataset, "store") and chunks is not None:
         kind, store = "zarr", dataset.store.__class__.__name__

@@ -20,6 +20,7 @@ from mpipar.optim._optimizer import Settings, State
 
 Vector = list[np.ndarray]
 _LEAST_CURVATURE = 1e-10
+"""For the product of a pair, as in PyTorch, or for the cosine of a short one, so that a tiny loss is no obstacle."""
 
 
 class Point(NamedTuple):
@@ -109,7 +110,7 @@ class History:
         pair = [self._get("change"), [g - old for g, old in zip(gradient, self._get("gradient"))]]
         products = self._products([gradient, *pair], [*self._vectors(), gradient, *pair])
         table[-1, [*rows, -1]] = products[0, :-2]
-        if self.count and products[1, -1] > _LEAST_CURVATURE:
+        if self.count and products[1, -1] > _LEAST_CURVATURE * min(1, np.sqrt(products[1, -2] * products[2, -1])):
             slot = (self.count - 1) % size
             for row, vector, found in zip((slot, size + slot), pair, products[1:]):
                 self._set(self._names[row], vector)

@@ -316,3 +316,16 @@ def test_a_turn_may_take_longer_than_the_limit_on_a_wait(tmp_path):
     assert job.returncode == 0, job.stderr
     with h5py.File(tmp_path / "x.h5") as file:
         close(file["x"][...], np.arange(32.0))
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_lossy_filter_is_refused_before_anything_is_written(mpi_tmp_path):
+    path = mpi_tmp_path / "rounded.h5"
+    if mp.rank() == 0:
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", (9, 4), "f8", scaleoffset=3)
+    mp.barrier()
+    with pytest.raises(mp.ArgumentError, match="scaleoffset"):
+        mp.io.write_dataset(mp.ones((9, 4), mp.float64), lambda: h5py.File(path, "r+"), "x")
+    with h5py.File(path) as file:
+        assert not file["x"][:].any()

@@ -30,9 +30,15 @@ def test_no_operator_reads_the_layout_of_a_tensor():
         if isinstance(node, ast.Attribute) and LOOK.fullmatch(ast.unparse(node))
     }
     pins = {("_ops/draws.py", "stretched"), ("_ops/draws.py", "between")}  # the type that `mesh=` asked for
-    pins |= {("nn/_initial.py", "normal"), ("nn/_initial.py", "make")}  # and that of a first value
+    pins |= {
+        ("nn/_initial.py", "normal"),
+        ("nn/_initial.py", "make"),
+        ("nn/_initial.py", "_drawn"),
+    }  # and that of a first value
     pins |= {("nn/_printing.py", "tree_text"), ("nn/_lora.py", "follow_weight")}  # these compute nothing
-    pins |= {("optim/_curvature.py", "_get")}  # L-BFGS is never traced
+    pins |= {
+        ("optim/_curvature.py", name) for name in ("_get", "_block", "_counts", "measure")
+    }  # L-BFGS is never traced
     # A stage looks to save a request, as the next test shows, and to send back what it wrote.
     assert found == pins | {("_transforms/stages.py", name) for name in ("lent_to", "lend", "_lent")}
 

@@ -150,3 +150,17 @@ def test_what_it_cannot_do_is_refused():
     if mp.world_size() > 1:
         with pytest.raises(mp.MismatchError, match="settings of LBFGS"):
             mp.optim.LBFGS([x], max_iter=1 + mp.rank()).step(closure)
+
+
+def test_a_tiny_loss_is_minimised_too():
+    p = mp.nn.Parameter(np.zeros(2))
+    options = {"tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe", "history_size": 3}
+    optimizer = mp.optim.LBFGS([p], max_iter=100, **options)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := 1e-9 * ((p - 3) ** 2).sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    np.testing.assert_allclose(p.numpy(), 3)

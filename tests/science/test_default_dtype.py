@@ -83,4 +83,30 @@ def test_linspace_is_numpys_and_is_made_in_blocks():
     for arguments in (0, 1, 0), (3, 4, 1), (np.array([0.0, 1]), 2, 4, False), (0, np.complex128(1j), 3):
         close(mp.linspace(*arguments), np.linspace(*arguments))
     close(mp.linspace(-3, 4, 4, dtype=int), np.linspace(-3, 4, 4, dtype=int))
-    close(mp.grad(lambda stop: mp.linspace(0, stop, 5).sum())(np.float64(3)), 2.5)
+    for count, slopes in (5, [2.5, 2.5]), (1, [1, 0]):
+        close(mp.grad(lambda ends, n: mp.linspace(*ends, n).sum())(np.array([0.0, 3]), count), slopes)
+
+
+def test_pythons_floats_are_not_rounded_beside_float64():
+    numbers = [0.1, 0.2]
+    v = mp.tensor(array := np.array(numbers))
+    assert mp.array_equal(v, numbers)
+    for call in (
+        lambda xp, v: xp.concatenate([[0.1], v]) + xp.concatenate([[[0.1]], v], None),
+        lambda xp, v: xp.stack([v[0], 0.1]) + xp.asarray([v[1], 0.3]),
+        lambda xp, v: xp.outer(v, 0.1) + np.multiply.outer(v, [0.1]),
+        lambda xp, v: xp.dot(v, numbers) + v @ numbers + xp.where([True, False], v, numbers) * (v * [0.1j, 1]).imag,
+        lambda xp, v: xp.linalg.solve([numbers, [0.3, 0.7]], v) + xp.maximum(v, [v[0], 0.3]),
+    ):
+        close(call(mp, v), call(np, array), 1e-14)
+
+
+def test_statistics_of_long_integers_round_only_their_result():
+    stamps = np.arange(6) ** 2 + 1_700_000_000
+    for name in "std", "var", "gradient":
+        assert (result := getattr(mp, name)(stamps)).dtype == mp.float32
+        close(result, getattr(np, name)(stamps))
+
+
+def test_running_products_in_single_precision_pass_through_extremes():
+    close(mp.cumprod(np.float32([1e-30, 1e20, 1e20])), [1e-30, 1e-10, 1e10])

@@ -66,3 +66,12 @@ def test_shifts_copies_and_functions_of_each_vector():
     for axis in range(3):
         for function in lambda v: v.max() - v[0], lambda v: np.outer(v, v[:2]):
             close(np.apply_along_axis(function, axis, mp.tensor(array)), np.apply_along_axis(function, axis, array))
+
+
+def test_numpy_warns_when_it_cuts_a_gradient():
+    with pytest.warns(RuntimeWarning, match="no gradient flows"):
+        mp.grad(lambda x: np.sum([x[0], x[1]]) + x.sum())(np.ones(2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        close(mp.grad(lambda x: np.sum([x[0].detach()]) * mp.sum([x[0], x[1]]))(np.array([3.0, 1])), [3, 3])
+        assert np.asarray(mp.nn.Parameter(np.ones(1)) * 2) == 2

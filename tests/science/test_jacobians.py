@@ -140,3 +140,26 @@ def test_a_jacobian_lets_python_look_at_values():
 def test_errors(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_every_row_of_a_jacobian_has_the_dropout_of_the_call():
+    q, found = distinct(1, 1, 3, 2), []
+    for jacobian in mp.jacrev, mp.jacfwd:
+        mp.random.seed(0)
+        found.append(jacobian(lambda v: mp.attention(q, q, v, dropout=0.4))(q).numpy())
+    mp.random.seed(0)
+    close(np.tensordot(found[0], q, 4), mp.attention(q, q, q, dropout=0.4).numpy())
+    close(*found)
+
+
+def test_forward_mode_follows_a_rule_of_ones_own_or_says_that_it_cannot():
+    def slope_with(backward):
+        doubled = mp.custom_vjp(lambda x: 2 * x)
+        doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (backward(g),))
+        return mp.jvp(doubled, (X,), (X,))[1]
+
+    close(slope_with(lambda g: 3 * g), 3 * X)
+    close(slope_with(lambda g: None), 0 * X)
+    for off_the_tape in lambda g: 2 * g.numpy(), lambda g: 2 * g.detach():
+        with pytest.raises(mp.GradientError, match="transposes"):
+            slope_with(off_the_tape)

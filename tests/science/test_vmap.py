@@ -186,3 +186,12 @@ ROWS = [mp.Replicate()]
 def test_errors(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_an_example_never_enters_a_loop_that_would_not_end_for_it():
+    def doubled(x):
+        return mp.while_loop(lambda u: u < 1, lambda u: 2 * u, x)
+
+    x = np.array([0.4, -1])
+    close(mp.vmap(lambda x: mp.cond(x > 0, doubled, lambda x: x, x))(x), [1.6, -1])
+    close(mp.vmap(lambda x: mp.while_loop(lambda s: s > 0, lambda s: s - doubled(s), x))(x), [-1.2, -1])

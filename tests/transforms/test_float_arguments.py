@@ -1,7 +1,10 @@
 """A float argument that changes is an input of one plan, unless the function looks at its value."""
 
+import copy
 import dataclasses
+import json
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
@@ -34,7 +37,7 @@ def agrees_with_eager_calls(function, dtype=np.float64, make=float):
 ARITHMETIC = {
     "operators": lambda x, t: (t * x - t / x + 2**t) * abs(x) ** t + (x > t) - (-t) ** 2 % 3,
     "numpy": lambda x, t: np.sin(2 * np.pi * t) * x + np.exp(-WAVES * t) * x + np.maximum(x, t),
-    "functions": lambda x, t: mp.where(x < t, t, x) + mp.sin(t) + mp.full_like(x, t) + mp.clip(x, None, t),
+    "functions": lambda x, t: mp.where(x < t, t, x) + mp.sin(mp.tensor(t)) + mp.full_like(x, t) + mp.clip(x, None, t),
     "complex": lambda x, t: mp.exp(1j * t * x),
     "loop": lambda x, t: mp.scan(lambda u, _: (u + (t + 1) * mp.sin(u), None), x, length=3)[0],
     "gradient": lambda x, t: mp.grad(lambda t: mp.sin(t * x).sum())(t) + mp.vmap(lambda row: row * t)(x),
@@ -62,6 +65,21 @@ def swallowed(x, t):
         return x
 
 
+def halved_in_place(x, t):
+    arrays = [WAVES * t, WAVES + t]
+    for array in arrays:
+        array /= 2
+    arrays[1].fill(4)
+    return x * arrays[0] + arrays[1]
+
+
+def reciprocal_or_one(x, t):
+    try:
+        return x * (1 / (t - 2))
+    except ZeroDivisionError:
+        return x
+
+
 LOOKS = {
     "branch": lambda x, t: x + t if t > 1 else x - t,
     "math": lambda x, t: x * math.sin(t + 1),
@@ -73,6 +91,11 @@ LOOKS = {
     "half precision": lambda x, t: x.astype(mp.bfloat16) * t,
     "swallowed": swallowed,
     "closure": lambda x, t: mp.local_map(lambda block: block * t, ROWS, ROWS, X.shape)(x),
+    "writes to an array": halved_in_place,
+    "handled": reciprocal_or_one,
+    "type": lambda x, t: x * t if type(t) is float else x,
+    "iterable": lambda x, t: x * (1 if np.iterable(t) or isinstance(t, Iterable) else t),
+    "copy": lambda x, t: x * copy.deepcopy([t])[0],
     "type changes": lambda x, t: x * t**0.5,
 }
 
@@ -112,3 +135,30 @@ def test_errors_of_python_are_raised_as_without_jit():
     assert [divided(X, t)[0, 0].item() for t in (1.0, 2.0, 4.0)] == [X[0, 0] / t for t in (1, 2, 4)]
     with pytest.raises(ZeroDivisionError):
         divided(X, 0.0)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(
+    "show", [str, lambda t: str(WAVES * t), lambda t: json.dumps(t)], ids=["number", "array", "raises"]
+)
+def test_one_rank_may_log_the_value_on_every_call(show):
+    log = []
+
+    def step(x, t):
+        scale = WAVES * t
+        if mp.rank() == 0:
+            log.append(show(t) if show is str else show(t) + str(scale))
+        return (x * scale * t).sum(0)
+
+    jitted, x = mp.jit(step), mp.shard_tensor(X, mp.make_mesh(x=-1), ROWS)
+    for t in TIMES:
+        close(jitted(x, t), (X * WAVES * t * t).sum(0))
+    assert mp.rank() or len(set(log)) == len(TIMES)
+    assert mp.rank() or show is not str or log == [*map(str, TIMES)]
+
+
+@pytest.mark.mpi
+def test_a_large_factor_meets_a_sum_and_not_its_addends():
+    terms = mp.shard_tensor(np.float32([[1e4], [-1e4], [1]]), mp.make_mesh(x=-1), ROWS)
+    scaled = mp.jit(lambda terms, t: terms.sum(0) * t)
+    close(mp.concatenate([scaled(terms, t) for t in (1.0, 2.0, 1e35)]), [1, 2, 1e35])
