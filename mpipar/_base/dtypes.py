@@ -109,7 +109,7 @@ def _promote(dtypes: frozenset[np.dtype], default: np.dtype) -> np.dtype:
 
 def extreme(dtype: np.dtype, *, highest: bool) -> Any:
     """The highest or lowest value of a dtype: where a minimum or a maximum starts."""
-    if dtype in FLOATS:
+    if dtype in INEXACT:
         return np.inf if highest else -np.inf
     if dtype == bool_:
         return highest

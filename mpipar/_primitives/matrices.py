@@ -16,6 +16,7 @@ _DTYPES: dict[str, Callable[[np.dtype], np.dtype]] = {
     "real": dtypes.real_of,
     "complex": dtypes.complex_of,
 }
+_SLAB_ELEMENTS = 1 << 15
 
 
 def _routine(name: str, function: Callable[..., Any], signature: str, work: int, failure: str = "") -> Primitive:
@@ -96,6 +97,23 @@ def _reduced_svd(a: np.ndarray) -> Any:
     return np.linalg.svd(a, full_matrices=False)
 
 
+def _qr(a: np.ndarray) -> Any:
+    """LAPACK goes over a tall matrix once for each column. So slabs that fit the cache are factored first."""
+    height, width = a.shape[-2:]
+    rows = max(_SLAB_ELEMENTS // max(width, 1), 8 * width)
+    if height < 2 * rows or not a.size:
+        return np.linalg.qr(a)
+    slabs, found = np.array_split(a, height // rows, -2), np.empty(a.shape, a.dtype)
+    parts, triangles = np.array_split(found, len(slabs), -2), []
+    for slab, part in zip(slabs, parts):
+        part[...], triangle = np.linalg.qr(slab)
+        triangles.append(triangle)
+    mixing, triangle = _qr(np.concatenate(triangles, -2))
+    for part, own in zip(parts, np.split(mixing, len(parts), -2)):
+        part[...] = part @ own
+    return found, triangle
+
+
 def _complete_q(a: np.ndarray) -> np.ndarray:
     return np.linalg.qr(a, "complete")[0]
 
@@ -109,6 +127,6 @@ adjugate = _routine("adjugate", _adjugate, "nn->nn", 3)
 slogdet = _routine("slogdet", np.linalg.slogdet, "nn->,real:", 1)
 eigh = _routine("eigh", np.linalg.eigh, "nn->real:n,nn", 9, _NO_CONVERGENCE)
 eig = _routine("eig", _ordered_eig, "nn->complex:n,complex:nn", 25, _NO_CONVERGENCE)
-qr = _routine("qr", np.linalg.qr, "mn->mk,kn", 4)
+qr = _routine("qr", _qr, "mn->mk,kn", 4)
 complete_q = _routine("complete_q", _complete_q, "mn->mm", 4)
 svd = _routine("svd", _reduced_svd, "mn->mk,real:k,kn", 14, _NO_CONVERGENCE)

@@ -62,8 +62,20 @@ def _sort(block: Block, *arrays: np.ndarray, axis: int, descending: bool, keys: 
             first = np.flip(first, axis)
         ascending = np.sort(first, axis, "stable" if has_two_zeros else None).astype(arrays[0].dtype, copy=False)
         return [np.flip(ascending, axis) if descending else ascending]
-    order = np.lexsort([~arrays[1] if descending else arrays[1], first][-keys:], axis)
+    ties = None if keys == 1 else np.moveaxis(~arrays[1] if descending else arrays[1], axis, -1)
+    order = np.moveaxis(_order(np.moveaxis(first, axis, -1), ties), -1, axis)
     return [np.take_along_axis(x, np.flip(order, axis) if descending else order, axis) for x in arrays]
+
+
+def _order(keys: np.ndarray, ties: np.ndarray | None) -> np.ndarray:
+    """Along the last dim. NumPy's unstable sort is vectorised, so only runs of equal keys go through its stable one."""
+    order = np.argsort(keys)
+    if ties is not None:
+        ordered, repeats = np.take_along_axis(keys, order, -1), np.zeros(keys.shape, bool)
+        repeats[..., 1:] = (ordered[..., 1:] == ordered[..., :-1]) | (ordered[..., :-1] != ordered[..., :-1])
+        *lines, _ = tied = np.nonzero(repeats | np.roll(repeats, -1, -1))
+        order[tied] = order[tied][np.lexsort([ties[(*lines, order[tied])], np.cumsum(~repeats[tied])])]
+    return order
 
 
 # The sums along `axis` from each of `ends` to the next.

@@ -22,14 +22,15 @@ pytestmark = pytest.mark.quick
 
 FLOATS = [0, -0.0, 1e-9, -1e-4, 0.3, 0.5, -0.5, 1, 1.5, 2.5, -2.5, 3.7, -7.1, 20, 100, 1e4, np.inf, -np.inf, np.nan]
 INTEGERS = [0, 1, -1, 2, 3, 5, -7, 31, 64, 100, -128, 127]
+COMPLEX = [0.3 + 2j, -1.5 - 0.5j, 1e-9j, 2.5, -0.7, -3j, -7 + 1e-4j, 1e-4 - 6j, np.nan]
 LENGTH = len(FLOATS) ** 2
 INTEGRAL = mp.int8, mp.int32, mp.int64, mp.uint64
-DTYPES = mp.float32, mp.float64, mp.float16, mp.bfloat16, *INTEGRAL
+DTYPES = mp.float32, mp.float64, mp.float16, mp.bfloat16, *INTEGRAL, mp.complex64, mp.complex128
 
 
 def special_values(dtype, count=1):
     """`count` operands. The last two hold every pair of the special values."""
-    values = np.array(FLOATS if dtype in dtypes.FLOATS else INTEGERS).astype(dtype)
+    values = np.array(FLOATS if dtype in dtypes.FLOATS else COMPLEX if dtype.kind == "c" else INTEGERS).astype(dtype)
     return [mp.tensor(np.resize(side, LENGTH)) for side in (np.meshgrid(values, values) * count)[:count]]
 
 
@@ -41,22 +42,27 @@ def expression_for(primitive, dtype):
 def plain_calls(primitive):
     """For each dtype that has an expression, as many operands as that names, and no parameters."""
     for dtype in DTYPES:
-        if expression := expression_for(primitive, dtype):
+        if (primitive.takes_complex or dtype.kind != "c") and (expression := expression_for(primitive, dtype)):
             yield special_values(dtype, 1 + max(map(int, re.findall(r"{(\d+)}", expression)), default=0)), {}
 
 
 def unusual_calls(name):
     """The operands and parameters of a primitive that has parameters, or takes only some dtypes."""
     match name:
-        case "bitwise_and" | "bitwise_or" | "bitwise_xor" | "right_shift":
+        case "bitwise_and" | "bitwise_or" | "bitwise_xor" | "left_shift" | "right_shift":
             return [(special_values(dtype, 2), {}) for dtype in INTEGRAL]
+        case "real" | "imag" | "conj":
+            return [(special_values(dtype), {}) for dtype in dtypes.COMPLEX]
+        case "from_parts" | "nextafter":
+            return [(special_values(dtype, 2), {}) for dtype in (mp.float32, mp.float64)]
         case "threefry":
             return [(special_values(mp.uint64, 2), {})]
         case "where":
             return [([mp.tensor(np.arange(LENGTH) % 3 == 0), *special_values(dtype, 2)], {}) for dtype in DTYPES]
         case "cast":
-            targets = mp.float32, mp.float64, mp.float16, mp.bfloat16, mp.bool_
-            return [(special_values(old), {"dtype": new}) for old in DTYPES for new in targets if new != old]
+            targets = mp.float32, mp.float64, mp.float16, mp.bfloat16, mp.bool_, mp.complex64, mp.complex128
+            pairs = [(old, new) for old in DTYPES for new in targets if old.kind != "c" or new.kind in "cb"]
+            return [(special_values(old), {"dtype": new}) for old, new in pairs if new != old]
         case "narrow":
             return [([x.astype(mp.float32) for x in special_values(half)], {"dtype": half}) for half in dtypes.HALVES]
         case "broadcast":
@@ -69,8 +75,8 @@ def unusual_calls(name):
 
 def assert_agree(compiled, eager, message):
     assert compiled.dtype == eager.dtype, message
-    if eager.dtype in dtypes.FLOATS:
-        found, expected = (x.numpy().astype(np.float64) for x in (compiled, eager))
+    if eager.dtype in dtypes.INEXACT:
+        found, expected = (x.numpy().astype(complex if x.dtype.kind == "c" else float) for x in (compiled, eager))
         np.testing.assert_allclose(found, expected, 4 * float(ml_dtypes.finfo(eager.dtype).eps), 1e-37, err_msg=message)
     else:
         np.testing.assert_array_equal(compiled.numpy(), eager.numpy(), message)
@@ -103,6 +109,7 @@ def test_a_reduction_agrees_with_numpy(kind):
         return [getattr(x, kind)(axis) for x in tensors for axis in (0, 1)]
 
     tensors = [mp.tensor(np.rint(distinct(7, 37, low=-9, high=9)).astype(int).astype(dtype)) for dtype in DTYPES]
+    tensors = [x * (1 - 2j) if x.dtype.kind == "c" else x for x in tensors if kind == "sum" or x.dtype.kind != "c"]
     with only_c():
         results = mp.jit(apply)(tensors)
     for compiled, eager in zip(results, apply(tensors), strict=True):
@@ -124,6 +131,7 @@ PROGRAMS = [
     (lambda q, k, v: mp.attention(q, k, v, causal=True), *[(2, 3, 5, 4)] * 3),
     (from_cache, (2, 3, 1, 4), *[(2, 3, 5, 4)] * 2),
     (lambda table: mp.take(table, np.array([[2, 0], [2, 4]]), 0), (5, 3)),
+    (lambda x, v: x.at[np.array([2, 0, 2])].max(v) + x.at[np.array([1, 1, 3])].min(v), (5, 3), (3, 3)),
     (lambda x: x * copied(x.T).T, (4, 5)),
     (lambda x: mp.roll(x, (1, -2), (0, 1)), (4, 5)),
     (lambda x: x[1:, ::-2] * x[:3, :3], (4, 5)),
@@ -162,5 +170,14 @@ def test_a_pattern_agrees_with_numpy(pattern):
 
 
 def test_a_call_that_runs_on_numpy_is_noticed():
-    with only_c(), pytest.raises(pytest.fail.Exception, match="argsort ran on NumPy"):
+    with only_c(), pytest.raises(pytest.fail.Exception, match="sort ran on NumPy"):
         mp.jit(mp.argsort)(distinct(5))
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_double_precision_functions_are_right_to_the_last_bits(name):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(-750, 712, 20_000), rng.normal(size=20_000), 10 ** rng.uniform(-300, 0, 2000)])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x.astype(np.longdouble)).astype(float)
+    np.testing.assert_array_max_ulp(mp.jit(getattr(mp, name))(x).numpy(), expected, {"exp": 1, "tanh": 3}[name])

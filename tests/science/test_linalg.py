@@ -5,6 +5,7 @@ import pytest
 from oracles import check_operator, close, distinct, eagerly_and_compiled
 
 import mpipar as mp
+from mpipar._primitives import matrices
 
 
 def matrix(*shape, kind=float, seed=0):
@@ -218,3 +219,10 @@ def test_right_hand_sides_stay_cut():
     with mp.dry_run(4), mp.record_collectives() as log:
         x = mp.linalg.solve(mp.eye(3), mp.zeros((3, 99), mesh=mp.make_mesh(x=4), placements=[mp.Shard(1)]))
     assert not log and x.placements == [mp.Shard(1)]
+
+
+@pytest.mark.mpi
+def test_long_blocks_are_factored_in_slabs(monkeypatch):
+    monkeypatch.setattr(matrices, "_SLAB_ELEMENTS", 1)
+    a = matrix(2, 1001, 2, kind=complex)
+    close(qr(mp, mp.shard_tensor(a, mp.make_mesh(x=-1), [mp.Shard(1)])), qr(np, a))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from mpipar._backends.c.ctext import stored_type
+from mpipar._backends.c.ctext import literal, stored_type
 from mpipar._backends.c.epilogue import with_addend
 from mpipar._backends.c.launch import KernelPattern, Launch, shares
 from mpipar._backends.c.loops import copy_launch, zero_launch
@@ -23,7 +23,7 @@ class Lookup(KernelPattern):
         """One of the three, or `earlier + scatter`."""
 
         def can_add(addend: Value, op: Op) -> bool:
-            return op.primitive is scatter and addend.type is op.type and _has_kernel(op)
+            return op.primitive is scatter and op.params["kind"] == "sum" and addend.type is op.type and _has_kernel(op)
 
         return with_addend(node, uses, lambda op: op.primitive in (gather, scatter, put), can_add)
 
@@ -36,6 +36,10 @@ class Lookup(KernelPattern):
         if op.primitive is gather:
             launch = _launch([data, index, result], axis, block.operand_starts[0][axis], _READ)
             return launch._replace(parts=shares(result.size, threads))
+        if op.params.get("kind") in _EXTREMES:
+            launch = _launch([result, index, data], axis, block.start[axis], _EXTREMES[op.params["kind"]])
+            first = _fill_launch(result, dtypes.extreme(result.dtype, highest=op.params["kind"] == "min"))
+            return launch._replace(first=first) if data.size else first
         first = copy_launch(base[0], result, threads) if base else zero_launch(result, threads)
         if not data.size:
             return first
@@ -52,6 +56,7 @@ class Lookup(KernelPattern):
 _READ = "{value} = (u64)row < rows ? {cell} : 0;"
 _SET = "if ((u64)row < rows) {cell} = {value};"
 _ADD = "if ((u64)row < rows) {cell} += {value};"
+_EXTREMES = {kind: f"if ((u64)row < rows) {{cell}} = {kind.upper()}({{cell}}, {{value}});" for kind in ("max", "min")}
 _ADD_IN_DOUBLE = "if ((u64)row < rows) *totals_of(&sums, &{cell}) += {value};"
 _ADD_LINE_IN_DOUBLE = """if ((u64)row >= rows) break;
 double *totals = totals_of(&sums, &{cell});
@@ -59,7 +64,12 @@ for (; j < length; j++) totals[j] += {value};"""
 
 
 def _has_kernel(op: Op) -> bool:
-    return op.primitive is not scatter or (op.params["kind"] == "sum" and op.type.dtype not in dtypes.HALVES)
+    return op.primitive is not scatter or op.type.dtype not in dtypes.HALVES
+
+
+def _fill_launch(target: View, number: object) -> Launch:
+    body = f"for (i64 j = 0; j < n[0]; j++) (({stored_type(target.dtype)} *)p[1])[j] = {literal(number, target.dtype)};"
+    return Launch(body, [target], [target.size])
 
 
 def _long_sums(views: list[View], axis: int, first_row: int) -> Launch:

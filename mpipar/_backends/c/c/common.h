@@ -19,8 +19,10 @@ typedef _Complex double c128;
 
 #if defined __FMA__ || defined __ARM_FEATURE_FMA
 #define FMA __builtin_fmaf
+#define FMA_DOUBLE __builtin_fma
 #else
 #define FMA(a, b, c) ((a) * (b) + (c))
+#define FMA_DOUBLE FMA
 #endif
 
 #if defined __AVX512F__

@@ -10,10 +10,10 @@ INLINE u32 to_bits(float value) { union { float value; u32 bits; } x = {value}; 
 #define LIBM(name, x) _Generic((x), float: __builtin_##name##f(x), default: __builtin_##name(x))
 #define LIBM2(name, x, y) _Generic((x), float: __builtin_##name##f(x, y), default: __builtin_##name(x, y))
 #define CLIBM(name, z) _Generic((z), c64: __builtin_c##name##f(z), default: __builtin_c##name(z))
-#define EXP(x) _Generic((x), float: exp_float(x), default: __builtin_exp(x))
+#define EXP(x) _Generic((x), float: exp_float(x), default: exp_double(x))
 #define LOG(x) _Generic((x), float: log_float(x), default: __builtin_log(x))
 #define ERF(x) _Generic((x), float: erf_float(x), default: __builtin_erf(x))
-#define TANH(x) _Generic((x), float: tanh_float(x), default: __builtin_tanh(x))
+#define TANH(x) _Generic((x), float: tanh_float(x), default: tanh_double(x))
 
 /* C's own products and quotients of complex numbers call a library to rescue infinities, which NumPy's do not.
    A quotient is scaled by the divisor's larger part (Smith, 1962), so that no square overflows. */
@@ -72,6 +72,39 @@ INLINE float size_up_to(float x, float most) { return __builtin_fabsf(x) > most 
 INLINE float tanh_float(float x) {
     float less_one = exp_less_one(2.f * size_up_to(x, 10.f));
     return __builtin_copysignf(less_one / (less_one + 2.f), x);
+}
+
+/* The same in double, by Taylor's series: splits x into k ln 2 + r, and returns e^r - 1 and k. */
+INLINE double exp_remainder_double(double x, double *whole) {
+    *whole = __builtin_rint(x * 0x1.71547652b82fep0);
+    const double r = FMA_DOUBLE(*whole, -0x1.a39ef35793c76p-33, FMA_DOUBLE(*whole, -0x1.62e42feep-1, x)), square = r * r;
+    double even = 1. / 479001600, odd = 1. / 6227020800;
+    even = FMA_DOUBLE(even, square, 1. / 3628800), odd = FMA_DOUBLE(odd, square, 1. / 39916800);
+    even = FMA_DOUBLE(even, square, 1. / 40320), odd = FMA_DOUBLE(odd, square, 1. / 362880);
+    even = FMA_DOUBLE(even, square, 1. / 720), odd = FMA_DOUBLE(odd, square, 1. / 5040);
+    even = FMA_DOUBLE(even, square, 1. / 24), odd = FMA_DOUBLE(odd, square, 1. / 120);
+    even = FMA_DOUBLE(even, square, 1. / 2), odd = FMA_DOUBLE(odd, square, 1. / 6);
+    return FMA_DOUBLE(FMA_DOUBLE(odd, r, even), square, r);
+}
+
+/* For a whole number from -1022 to 1023. The sum has its biased exponent in the lowest bits. */
+INLINE double power_of_two(double whole) {
+    union { double value; u64 bits; } x = {whole + (0x1.8p52 + 1023)};
+    x.bits <<= 52;
+    return x.value;
+}
+
+INLINE double exp_double(double x) {
+    const int is_far = __builtin_fabs(x) > 746.;
+    double whole, near = exp_remainder_double(is_far ? 0. : x, &whole), half = __builtin_rint(whole / 2);
+    const double scale = power_of_two(half), rest = is_far ? (x > 0. ? INF : 0.) : power_of_two(whole - half);
+    return FMA_DOUBLE(near, scale, scale) * rest;
+}
+
+INLINE double tanh_double(double x) {
+    double whole, near = exp_remainder_double(__builtin_fabs(x) > 20. ? 40. : 2. * __builtin_fabs(x), &whole);
+    const double scale = power_of_two(whole), less_one = FMA_DOUBLE(near, scale, scale - 1.);
+    return __builtin_copysign(less_one / (less_one + 2.), x);
 }
 
 /* A minimax polynomial for ln(1 - erf(s)) / s + 1, up to 4, where erf is 1. */
