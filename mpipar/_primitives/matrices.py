@@ -85,8 +85,11 @@ def _ordered_eig(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _adjugate(a: np.ndarray) -> np.ndarray:
     """`det(a) * inv(a)`, or its limit where there is no inverse."""
     determinants = np.linalg.det(a)[..., None, None]
-    is_singular, size = determinants[..., 0, 0] == 0, a.shape[-1]
-    result = determinants * np.linalg.inv(np.where(determinants == 0, np.eye(size, dtype=a.dtype), a))
+    is_regular, size = (determinants != 0) & np.isfinite(a).all((-2, -1), keepdims=True), a.shape[-1]
+    result = np.where(is_regular, determinants, np.nan) * np.linalg.inv(
+        np.where(is_regular, a, np.eye(size, dtype=a.dtype))
+    )
+    is_singular = np.isfinite(a).all((-2, -1)) & ~np.isfinite(result).all((-2, -1))
     u, s, vh = np.linalg.svd(a[is_singular])
     others = np.where(np.eye(size, dtype=bool), 1, s[:, None, :]).prod(-1)
     result[is_singular] = np.linalg.det(u @ vh)[:, None, None] * (u * others[:, None, :] @ vh).swapaxes(1, 2).conj()
@@ -123,7 +126,7 @@ _NO_CONVERGENCE = "keeps LAPACK from converging; look for NaN or infinity in it"
 solve = _routine("solve", _solve, "nn,nr->nr", 1, "is singular; use lstsq or pinv, or add to its diagonal")
 cholesky = _routine("cholesky", np.linalg.cholesky, "nn->nn", 1, "is not positive definite; add to its diagonal")
 det = _routine("det", np.linalg.det, "nn->", 1)
-adjugate = _routine("adjugate", _adjugate, "nn->nn", 3)
+adjugate = _routine("adjugate", _adjugate, "nn->nn", 3, _NO_CONVERGENCE)
 slogdet = _routine("slogdet", np.linalg.slogdet, "nn->,real:", 1)
 eigh = _routine("eigh", np.linalg.eigh, "nn->real:n,nn", 9, _NO_CONVERGENCE)
 eig = _routine("eig", _ordered_eig, "nn->complex:n,complex:nn", 25, _NO_CONVERGENCE)

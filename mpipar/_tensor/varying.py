@@ -12,6 +12,7 @@ from copy import copy
 from typing import Any
 
 import numpy as np
+import optree
 
 from mpipar._base import dtypes
 from mpipar._base.errors import TraceError
@@ -102,11 +103,11 @@ class Formulas:
 class Varying:
     """A number that differs from call to call. `isinstance` takes it for its sample."""
 
-    __slots__ = "_formulas", "_number", "_sample", "_names", "_was_handed_out", "__weakref__"
+    __slots__ = "_formulas", "_number", "_sample", "_names", "_original", "__weakref__"
 
     def __init__(self, formulas: Formulas, number: int, sample: Any, names: frozenset[str]) -> None:
         self._formulas, self._number, self._sample, self._names = formulas, number, sample, names
-        self._was_handed_out = False
+        self._original = copy(sample)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -115,7 +116,8 @@ class Varying:
     @property
     def _is_live(self) -> bool:
         """Whether its formula still stands for it. An array that was handed out may have been written to."""
-        return self._formulas.is_open and not (self._was_handed_out and isinstance(self._sample, np.ndarray))
+        is_written = isinstance(self._sample, np.ndarray) and not np.array_equal(self._sample, self._original, True)
+        return self._formulas.is_open and not is_written
 
     def __getattr__(self, name: str) -> Any:
         is_known = name in ("dtype", "shape", "ndim", "size") or not hasattr(self._sample, name)
@@ -134,6 +136,11 @@ class Varying:
             return self._formulas.derived(ufunc, inputs)
         options = {key: tuple(map(value_of, x)) if key == "out" else value_of(x) for key, x in kwargs.items()}
         return getattr(ufunc, method)(*map(value_of, inputs), **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented
+        return function(*with_values(args), **with_values(kwargs))  # `__array__` would make a Python float a float64
 
 
 class _VaryingArray(Varying):
@@ -183,8 +190,13 @@ def value_of(x: Any) -> Any:
     """The same for any use, on which the trace then depends."""
     if isinstance(x, Varying):
         x._formulas.looked_at |= x._names
-        x._was_handed_out = True
     return sample_of(x)
+
+
+def with_values(tree: Any) -> Any:
+    """`value_of` each leaf of tuples, lists and dicts. What holds no stand-in is not copied."""
+    leaves, structure = optree.tree_flatten(tree)
+    return structure.unflatten(map(value_of, leaves)) if any(isinstance(x, Varying) for x in leaves) else tree
 
 
 def input_for(x: Varying, dtype: np.dtype) -> Value | None:

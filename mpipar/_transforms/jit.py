@@ -109,7 +109,10 @@ class Jitted(Wrapper):
                     entries.insert(0, entries.pop(index))
                 return compiled, found, values
         self._warn_if_restless(args, kwargs)
-        compiled = self._cache.floats.traced(partial(self._trace, args, kwargs), self._cache.agreed)
+        floats, varying = self._cache.floats, self._cache.floats.varying
+        compiled = floats.traced(partial(self._trace, args, kwargs), self._cache.agreed)
+        if floats.varying != varying:
+            entries.clear()
         found = [args, kwargs, self.__wrapped__]
         if not compiled.matches(found) or (values := compiled.inputs_for(found)) is None:
             raise TraceError(

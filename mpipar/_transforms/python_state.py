@@ -22,6 +22,7 @@ import numpy as np
 from mpipar._base.errors import DTypeError
 from mpipar._base.location import is_library_file
 from mpipar._tensor.tensor import Tensor
+from mpipar._tensor.varying import with_values
 from mpipar._transforms import guards as g
 from mpipar._transforms import objects, trees, variables
 from mpipar._transforms.guards import ABSENT, Guard
@@ -91,7 +92,7 @@ class PythonState:
         self.writes: list[Write] = []
         self.asks_for_types = False
         """Whether a function of the user's names the built-in `type`."""
-        self._stand_in, self._varying = stand_in, varying
+        self._stand_in, self._varying, self._has_varying = stand_in, varying, False
         self._guards: dict[int, Guard] = {}
         self._names = ["the positional arguments", "the keyword arguments", "the function"]
         self._positions: dict[int, int] = {}
@@ -215,6 +216,7 @@ class PythonState:
             return self._visit_container(item, guard, access, replaceable)
         if type(item) in _FLOATS and access is Access.ARGUMENT and replaceable:
             shown = self._varying(name, len(self.found), item)
+            self._has_varying |= shown is not item
             guard(*((g.is_equal, item) if shown is item else (g.has_type, type(item))))
             return shown
         if objects.is_plain(item) or item is ABSENT:
@@ -354,10 +356,13 @@ class PythonState:
                 if place.shown is not place.original:
                     place.put(place.holder, place.key, place.original)
             elif self._is_side_effect(entry, place, final, needed):
+                final = with_values(final) if self._has_varying else final  # a log is to hold real numbers
                 side_effects.append((place, final))
                 if is_contents and isinstance(final, dict):
                     originals = {id(x): self.found[at] for at, x in self.stand_ins.items()}
                     trees.refill(place.holder, {key: originals.get(id(x), x) for key, x in final.items()})
+                elif self._has_varying and not is_contents:
+                    place.put(place.holder, place.key, final)
             else:
                 if is_contents and (guard := self._guards[place.position]).test is g.is_same_and_as_long:
                     before = copy.copy(place.holder)  # the write replaces all entries, so it depends on them all

@@ -209,6 +209,8 @@ def test_gradients_where_a_matrix_is_singular_or_an_entry_is_zero(kind):
     check_operator(
         mp.grad(lambda a: abs(mp.linalg.det(a))), lambda a: abs(np.linalg.det(a)) * h(np.linalg.inv(a)), a[2], layouts=1
     )
+    close(mp.grad(mp.linalg.det)(np.diag(np.float32([1e-39, 1, 1]))), np.diag([1, 0, 0]))
+    assert mp.isnan(mp.grad(mp.linalg.det)(np.array([[0, np.nan], [0, 1]]))).all()
     close(mp.grad(lambda v: mp.linalg.norm(v, 0.5))(np.array([0.0, 1, 4])), [0, 3, 1.5])
     for order in None, 1, -2, "fro":
         close(mp.linalg.cond(a[2], order), np.linalg.cond(a[2], order).real)

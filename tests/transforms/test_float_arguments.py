@@ -95,6 +95,7 @@ LOOKS = {
     "handled": reciprocal_or_one,
     "type": lambda x, t: x * t if type(t) is float else x,
     "iterable": lambda x, t: x * (1 if np.iterable(t) or isinstance(t, Iterable) else t),
+    "weak": lambda x, t: x.astype(mp.float32) * np.where(WAVES > 1, WAVES.astype("f4"), t),
     "copy": lambda x, t: x * copy.deepcopy([t])[0],
     "type changes": lambda x, t: x * t**0.5,
 }
@@ -162,3 +163,30 @@ def test_a_large_factor_meets_a_sum_and_not_its_addends():
     terms = mp.shard_tensor(np.float32([[1e4], [-1e4], [1]]), mp.make_mesh(x=-1), ROWS)
     scaled = mp.jit(lambda terms, t: terms.sum(0) * t)
     close(mp.concatenate([scaled(terms, t) for t in (1.0, 2.0, 1e35)]), [1, 2, 1e35])
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("is_used", [False, True])
+def test_ranks_stay_together_when_one_logs_now_and_then_and_shapes_change(is_used):
+    log, mesh = [], mp.make_mesh(x=-1)
+
+    @mp.jit
+    def total(x, t, elapsed, shows):
+        scale = WAVES * t
+        if shows:
+            log.append(f"{scale} {elapsed}")
+        return (x * scale).sum() if is_used else x.sum()
+
+    for turn, (rows, t) in enumerate([(5, 1.0), (4, 2.0), (5, 1.0), (5, 3.0), (3, 4.0), (5, 5.0), (2, 1.0)]):
+        elapsed, shows = float(turn * (mp.rank() == 0)), mp.rank() == 0 and turn in (2, 5)
+        found = total(mp.shard_tensor(X[:rows], mesh, ROWS), t, elapsed, shows)
+        close(found, (X[:rows] * (WAVES * t if is_used else 1)).sum())
+    assert log == ["[1. 2. 3.] 2.0", "[ 5. 10. 15.] 5.0"] * (mp.rank() == 0)
+
+
+def test_a_log_gets_real_floats():
+    log = []
+    logged = mp.jit(lambda x, t: log.append((t, 2 * t)) or x * t)
+    for t in TIMES:
+        close(logged(X, t), X * t)
+    assert json.dumps(log) == json.dumps([(t, 2 * t) for t in TIMES])
