@@ -63,6 +63,8 @@ def test_shapes_that_depend_on_values_are_refused_under_jit(name):
 @eagerly_and_compiled
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
 def test_histogram_puts_values_on_edges_where_numpy_does(run, dtype):
+    if dtype is np.float32 and np.__version__ < "2":
+        pytest.skip("NumPy 1 rounds the edges of float32 bins otherwise")
     values = (np.arange(3, 74) / (1 if dtype is np.int64 else 10)).astype(dtype)
     options = [{"bins": 70}, {"bins": 14}, {"bins": 30, "range": (0.3, 6.3)}, {"bins": [0.3, 0.7, 0.7, 4, 7.3]}]
     found = run(lambda x: [np.histogram(x, **option) for option in options])(cut(values))

@@ -45,7 +45,8 @@ def test_every_operator_agrees_with_numpy_on_complex_numbers_or_refuses_them():
                 result = case.ours(*map(mp.tensor, arrays))
             except mp.DTypeError:
                 continue
-            if hasattr(np, case.name) and case.name != "bincount":  # NumPy's takes no complex weights
+            # NumPy's bincount takes no complex weights, and NumPy 1 has another sign.
+            if hasattr(np, case.name) and case.name not in ("bincount", "sign" if np.__version__ < "2" else ""):
                 with np.errstate(all="ignore"):
                     expected = np.asarray(case.numpys(*arrays))
                 assert result.dtype == expected.dtype, case
