@@ -24,6 +24,7 @@ def plan_memory(program: Program, is_body: bool, carries: int = 0) -> None:
     _drop_spare_carries(program)
     _donate(program)
     _carry_in_place(program, carries)
+    _start_in_results(program)
     _fill_arena(program)
 
 
@@ -87,6 +88,19 @@ def _donate(program: Program) -> None:
         else:
             program.calls.append(Call("copy", program.calls[born].step, [new], [old]))
             program.outputs[output] = old
+
+
+def _start_in_results(program: Program) -> None:
+    """A temporary that a primitive's `fill` turns into a result is made in that result's memory."""
+    last = _lifetimes(program)[1]
+    over_inputs = {*program.donated, *program.carried_in_place}
+    results = {view.buffer for at, view in enumerate(program.outputs) if at not in over_inputs}
+    for index, call in enumerate(program.calls):
+        if call.kind == "run" and call.step.op.primitive.fill is not None:
+            old, (new,) = call.inputs[0].buffer, call.outputs
+            is_temporary = old.slot is None and last[old] == index and all(x.buffer is not old for x in program.outputs)
+            if is_temporary and new.buffer in results and _can_overwrite(call, old, new):
+                old.slot = new.buffer.slot
 
 
 def _fill_arena(program: Program) -> None:

@@ -87,6 +87,8 @@ class _Projection:
         elif step.domain is not None and not any(map(_starts_another_pass, step.nodes)):
             pieced = pieced_inputs(step)
             call.overwritable = [at for at, x in enumerate(step.inputs) if x not in pieced]
+        elif step.op.primitive.fill is not None:
+            call.overwritable = (0,)
         self.program.calls.append(call)
         self._results.update((x, self._packed(self.views[x], step)) for x in step.outputs if x in self._results)
 

@@ -87,7 +87,7 @@ class Primitive:
     function: Callable[..., Any] | None = None
     """`evaluate` without its block, for a primitive that needs neither that nor parameters. It is quicker to call."""
     fill: Callable[..., None] | None = None
-    """`(block, result, *arrays, **params)`: `evaluate` into a plan's own memory, which saves a large copy."""
+    """`(block, result, *arrays, **params)`: `evaluate` into a plan's own memory, which may be its first operand's."""
     prune: Callable[["Op", Container[int]], tuple["Op", list[int]]] | None = None
     """`(op, the indices of the results that are used)`: an Op with fewer results, and the indices that it keeps."""
     flops: Callable[["Op"], int] | None = None

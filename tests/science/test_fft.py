@@ -111,3 +111,32 @@ def test_large_blocks_go_a_slab_at_a_time(name, axes, monkeypatch):
     for function in getattr(mp.fft, name), mp.jit(getattr(mp.fft, name)):
         close(function(operand := mp.tensor(x), None, axes), getattr(np.fft, name)(x, None, axes))
         close(operand, x)
+
+
+@pytest.mark.mpi
+def test_a_transform_in_place_spoils_nothing_that_is_still_needed():
+    def step(xp, z, total):
+        doubled = xp.fft.ifft(2 * z, axis=0) + 1
+        middle = xp.fft.fft(doubled * 3, axis=1)
+        return xp.fft.fft(doubled + 1j, axis=1), total + (middle * z[::-1]).sum()
+
+    def kept_late(xp, z):
+        half = z / 2
+        size = abs(xp.fft.fft(z, axis=1)).max()
+        return xp.fft.fft(half, axis=1), size
+
+    z = distinct_complex(48, 45)
+    cut = mp.shard_tensor(z, mp.make_mesh(x=-1), [mp.Shard(0)])
+    found = mp.jit(lambda z: mp.scan(lambda c, _: (step(mp, *c), None), (z, 0j), length=2)[0])(cut)
+    for ours, expected in zip(found, step(np, *step(np, z, 0))):
+        close(ours, expected)
+    last, sizes = mp.jit(lambda z: mp.scan(lambda c, _: kept_late(mp, c), z, length=2))(cut)
+    first = kept_late(np, z)
+    close(last, kept_late(np, first[0])[0])
+    close(sizes, [first[1], kept_late(np, first[0])[1]])
+
+
+def test_a_spectrum_arrives_in_the_memory_of_the_result():
+    with mp.dry_run(4):
+        z = mp.zeros((64, 64, 64), mp.complex128, mesh=mp.make_mesh(x=4), placements=[mp.Shard(0)])
+        assert mp.jit(mp.fft.fftn).plan(z).peak_bytes < 4 * 16 * z.size / 4
