@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from math import hypot
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,8 @@ def _may_overflow(primitive: Primitive, factor: Value, given: Any) -> bool:
         return True
     if not factor.is_constant or factor.data is None or factor.dtype not in INEXACT:
         return False
-    size, limit = abs(complex(factor.data)), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
+    number = factor.data.item()
+    size, limit = hypot(number.real, number.imag), 1 if factor.dtype == dtypes.float16 else _LARGEST_PENDING_FACTOR
     return not (size * limit >= 1 if primitive is e.divide else size <= limit)
 
 

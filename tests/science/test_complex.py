@@ -74,6 +74,10 @@ def test_a_quotient_does_not_overflow():
     close(mp.jit(mp.divide)(z[[0, 1, 2]] * 2j, z), np.full(3, 2j))
 
 
+def test_a_factor_may_be_larger_than_any_float():
+    assert (mp.ones(1, mp.complex128) * (huge := complex(1.7e308, 1.7e308))).item() == huge
+
+
 def test_promotion():
     f32, f64, i32, c64 = (mp.ones(2, dtype) for dtype in (mp.float32, mp.float64, mp.int32, mp.complex64))
     for single in f32 * 1j, i32 * 1j, c64 * 2.5, c64 + f32, c64 * i32, c64 * np.complex128(2), mp.tensor([1j]):
