@@ -84,7 +84,7 @@ def unwrap(x: Operand, discont: float | None = None, axis: int = -1, *, period: 
     return _unwrap(x, discont, axis, period)
 
 
-@widening()
+@widening(real=True)
 def _unwrap(x: Tensor, discont: float | None, axis: int, period: float) -> Tensor:
     return x + _turns(x.detach(), discont, axis, period) * period
 

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from everyday_cases import NOT_IN_NUMPY
-from operator_cases import CASES
+from everyday_cases import CASES, NOT_IN_NUMPY
 from oracles import all_placements, check_operator, close, distinct, kinds, place, square_mesh
 
 import mpipar as mp

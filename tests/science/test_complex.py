@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from operator_cases import CASES
+from everyday_cases import CASES
 from oracles import check_operator, close, distinct, distinct_complex, place, square_mesh
 from safetensors.numpy import load_file
 

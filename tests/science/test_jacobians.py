@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from operator_cases import CASES
+from everyday_cases import CASES
 from oracles import close, distinct, distinct_complex, eagerly_and_compiled
 
 import mpipar as mp

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from operator_cases import CASES
+from everyday_cases import CASES
 from oracles import check_operator, close, distinct, eager, eagerly_and_compiled, kinds
 
 import mpipar as mp
