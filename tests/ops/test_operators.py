@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from everyday_cases import CASES, NOT_IN_NUMPY
+from everyday_cases import CASES, EVERYDAY_CASES, NOT_IN_NUMPY
 from oracles import all_placements, check_operator, close, distinct, kinds, place, square_mesh
 
 import mpipar as mp
@@ -24,9 +24,13 @@ def test_every_operator_has_a_case():
     assert set(OPERATORS) - {case.name for case in CASES} == ELSEWHERE | NOT_IN_NUMPY
 
 
+def tiered(case):
+    """The everyday functions are compositions of the others, so the quick tier does without them."""
+    return pytest.param(case, marks=() if any(case is other for other in EVERYDAY_CASES) else pytest.mark.quick)
+
+
 @pytest.mark.mpi
-@pytest.mark.parametrize("case", [case for case in CASES if case.is_smooth], ids=str)
-@pytest.mark.quick
+@pytest.mark.parametrize("case", [tiered(case) for case in CASES if case.is_smooth], ids=str)
 def test_values_and_gradients(case):
     layouts = {1: 1, 2: 2, 8: 2}.get(mp.world_size(), 4)
     with np.errstate(all="ignore"):
