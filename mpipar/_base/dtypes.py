@@ -79,6 +79,12 @@ def check_cast(source: np.dtype, target: np.dtype) -> None:
         raise DTypeError(f"complex numbers do not fit {target}; take .real or abs() of them, or use a complex dtype")
 
 
+def check_real(name: str, dtype: np.dtype) -> None:
+    """Refuse a complex operand of the function called `name`."""
+    if dtype in COMPLEX:
+        raise DTypeError(f"{name} does not take complex numbers; apply it to .real, .imag or abs() of them")
+
+
 def short_name(dtype: np.dtype) -> str:
     """`f32`, `bf16`, `i64` or `bool`, as types are printed."""
     if dtype == bfloat16:

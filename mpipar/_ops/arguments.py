@@ -9,7 +9,7 @@ from mpipar._base import dtypes
 from mpipar._base.errors import ShapeError
 from mpipar._ir.context import now
 from mpipar._ops.pointwise import astype
-from mpipar._tensor.operands import Operand, as_tensor, promoted
+from mpipar._tensor.operands import Operand, as_tensor, has_tensors, promoted
 from mpipar._tensor.tensor import Tensor, wrap
 
 
@@ -34,10 +34,6 @@ def as_vector(x: Tensor, what: str, least: int = 0) -> Tensor:
 
 def is_known_to(test: Callable[[Any], Any], x: Operand) -> bool:
     """Whether `test(x)` holds anywhere. Under `jit` a tensor has no values yet, and the answer for one is no."""
-    if not _has_tensors(x):
+    if not has_tensors(x):
         return bool(np.any(test(np.asarray(x))))
     return not now.engine.records and bool(test(as_tensor(x)).any())
-
-
-def _has_tensors(x: Any) -> bool:
-    return isinstance(x, Tensor) or (isinstance(x, list | tuple) and any(map(_has_tensors, x)))

@@ -12,7 +12,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from mpipar._base import dtypes
-from mpipar._base.errors import DTypeError
 from mpipar._ir.context import now
 from mpipar._ir.graph import Value
 from mpipar._partition.requests import macro
@@ -75,8 +74,8 @@ def widening(
                 bound = signature.bind(*args, **kwargs)
                 args, kwargs = bound.args, bound.kwargs
             items, dtype = common_dtype(args[:count], floating)
-            if real and dtype in dtypes.COMPLEX:
-                raise DTypeError(f"{label} does not take complex numbers; apply it to .real, .imag or abs() of them")
+            if real:
+                dtypes.check_real(label, dtype)
             if stays_wide and now.autocast is not None:
                 dtype = dtypes.computing(dtype)
             arguments = items, args[len(items) :], kwargs, dtype

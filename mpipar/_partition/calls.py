@@ -5,7 +5,6 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mpipar._base import dtypes
-from mpipar._base.errors import DTypeError
 from mpipar._base.location import user_line
 from mpipar._ir.context import Engine, Origin, now, setting
 from mpipar._ir.graph import Node, Purpose, Role, Value, constant
@@ -142,8 +141,9 @@ def _whole_op(primitive: Primitive, params: Params, types: tuple[TensorType, ...
 
 def _rule_of(primitive: Primitive, params: Params, types: Sequence[TensorType]) -> Rule:
     assert primitive.rule is not None, "this primitive is emitted, not applied"
-    if not primitive.takes_complex and any(t.dtype in dtypes.COMPLEX for t in types):
-        raise DTypeError(f"{primitive.name} does not take complex numbers; apply it to .real, .imag or abs() of them")
+    if not primitive.takes_complex:
+        for operand in types:
+            dtypes.check_real(primitive.name, operand.dtype)
     return primitive.rule(*types, **dict(params))
 
 

@@ -40,15 +40,16 @@ def as_value(x: Operand, dtype: np.dtype | None = None) -> Value:
         return value or as_value(value_of(x), dtype)
     if is_scalar(x):
         return constant(x, dtypes.as_dtype(as_array(x).dtype) if dtype is None else dtype)
-    if _holds_tensors(x):  # NumPy would gather them, and lose their gradients
+    if has_tensors(x):  # NumPy would gather them, and lose their gradients
         return read(OPERATORS["stack"](x if dtype is None else [wrap(as_value(item, dtype)) for item in x]))
     if now.taping and is_torch_tensor(x) and x.requires_grad:  # it would get no gradient
         refuse_pytorch(x, "an operator")
     return from_whole(as_array(x, dtype), dtype=dtype)
 
 
-def _holds_tensors(x: Any) -> bool:
-    return isinstance(x, list | tuple) and any(isinstance(item, Tensor) or _holds_tensors(item) for item in x)
+def has_tensors(x: Operand) -> bool:
+    """Whether `x` is a Tensor, or nested lists with one in them."""
+    return isinstance(x, Tensor) or (isinstance(x, list | tuple) and any(map(has_tensors, x)))
 
 
 def as_tensor(x: Operand) -> Tensor:
